@@ -1,0 +1,1 @@
+"""BriskRL's scripts. Each stands alone; this file only makes them importable."""

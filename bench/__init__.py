@@ -1,0 +1,1 @@
+"""The Python behind benchmark.sh."""

@@ -1,0 +1,100 @@
+"""One contestant of a race, in its own process, timed from outside by a wrapper around its envs.
+
+The process warms up, then runs one timed window for each line on its standard input, and answers on a pipe.
+"""
+
+import json
+import os
+import resource
+import sys
+import tempfile
+import time
+from typing import Any
+
+import gymnasium as gym
+
+from bench import scripts
+
+LEARNING_STARTS = 1000
+
+
+class Clock:
+    def __init__(self, pipe: int) -> None:
+        self.pipe, self.steps, self.mark, self.period = pipe, 0, 0, 1
+        self.began, self.began_at, self.seconds = 0.0, 0, 0.0
+
+    def schedule(self, args: Any) -> None:
+        """Windows hold whole training cycles, and start once every branch of the update has run a few times."""
+        if hasattr(args, "num_steps"):
+            self.period = self.mark = args.num_steps * args.num_envs
+        else:
+            self.period = args.train_frequency * args.num_envs * getattr(args, "policy_frequency", 1)
+            self.mark = (args.learning_starts // self.period + 6) * self.period
+
+    def tick(self, steps: int) -> None:
+        if self.steps >= self.mark:
+            self.mark += self.period
+            if (elapsed := time.perf_counter() - self.began) >= self.seconds:
+                peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+                answer = {"sps": (self.steps - self.began_at) / elapsed, "peak_mb": peak}
+                os.write(self.pipe, json.dumps(answer).encode() + b"\n")
+                if not (line := sys.stdin.readline()):
+                    raise SystemExit
+                self.seconds, self.began_at, self.began = float(line), self.steps, time.perf_counter()
+        self.steps += steps
+
+
+class Clocked(gym.Wrapper):
+    def __init__(self, env: gym.Env, clock: Clock) -> None:
+        super().__init__(env)
+        self.clock = clock
+
+    def step(self, action: Any) -> Any:
+        self.clock.tick(1)
+        return self.env.step(action)
+
+
+class VectorClocked(gym.vector.VectorWrapper):
+    def __init__(self, env: gym.vector.VectorEnv, clock: Clock) -> None:
+        super().__init__(env)
+        self.clock = clock
+
+    def step(self, actions: Any) -> Any:
+        self.clock.tick(len(actions))
+        return self.env.step(actions)
+
+
+def steady_flags(module: Any) -> list[str]:
+    """Flags that take a script straight to its steady state and keep it there."""
+    wanted = {"total_timesteps": 1e12, "save_every": 0, "learning_starts": LEARNING_STARTS}
+    wanted |= {"start_e": 0.05, "end_e": 0.05}
+    return [f"{module.flag(k)}={v}" for k, v in wanted.items() if k in module.Args.__dataclass_fields__]
+
+
+def run_script(clock: Clock, script: str, flags: list[str]) -> None:
+    module = scripts.load(script)
+    make_envs = module.make_envs
+
+    def clocked_envs(args: Any) -> gym.vector.VectorEnv:
+        clock.schedule(args)
+        envs = make_envs(args)
+        if not isinstance(envs, gym.vector.SyncVectorEnv):
+            return VectorClocked(envs, clock)
+        envs.envs = [Clocked(env, clock) for env in envs.envs]
+        return envs
+
+    module.make_envs = clocked_envs
+    with tempfile.TemporaryDirectory() as folder:
+        tracked = "--track" in flags  # wandb's files must outlive the run
+        sys.argv = [script, *steady_flags(module), *([] if tracked else ["--run-dir", folder]), *flags]
+        module.main()
+
+
+if __name__ == "__main__":
+    job, timer = json.loads(sys.argv[1]), Clock(int(sys.argv[2]))
+    if "peer" in job:
+        from bench.peer_models import run_peer
+
+        run_peer(timer, **job)
+    else:
+        run_script(timer, **job)

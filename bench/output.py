@@ -1,0 +1,48 @@
+"""Print tables, and write results with the hardware and versions behind them."""
+
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+
+
+def cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return "" if value is None else str(value)
+
+
+def table(rows: list[Row]) -> str:
+    """Markdown, aligned for a terminal. Columns whose names start with _ are for the JSON only."""
+    columns = list(dict.fromkeys(key for row in rows for key in row if not key.startswith("_")))
+    lines = [columns] + [[cell(row.get(column)) for column in columns] for row in rows]
+    widths = [max(len(line[i]) for line in lines) for i in range(len(columns))]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def machine(device: str) -> Row:
+    cpuinfo = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    name = re.search(r"model name\s*: (.*)", cpuinfo)
+    info: Row = {"cpu": name[1] if name else platform.processor(), "cores": os.cpu_count(), "device": device}
+    if device.startswith("cuda"):
+        import torch
+
+        info["gpu"] = torch.cuda.get_device_name(device)
+    wanted = {"torch", "gymnasium", "numpy", "mujoco", "ale-py", "stable-baselines3", "sb3-contrib", "sbx-rl", "jax"}
+    found = {(d.name or "").replace("_", "-"): d.version for d in importlib.metadata.distributions()}
+    return info | {"python": platform.python_version()} | {k: found[k] for k in sorted(wanted & found.keys())}
+
+
+def write_json(path: Path, device: str, **results: Any) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    record = {"command": shlex.join(["./benchmark.sh", *sys.argv[1:]]), "machine": machine(device), **results}
+    path.write_text(json.dumps(json.loads(json.dumps(record), parse_float=lambda x: float(f"{float(x):.5g}"))) + "\n")
+    print(f"Wrote {path}")

@@ -1,0 +1,69 @@
+"""Build a Stable-Baselines3, sb3-contrib or SBX model from one of our scripts' settings, through its public API."""
+
+import importlib
+import os
+from types import SimpleNamespace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from bench.clock import Clock, Clocked
+
+
+def settings(algo: str, args: Any, env: Any) -> dict[str, Any]:
+    from stable_baselines3.common.noise import NormalActionNoise
+
+    policy: dict[str, Any] = {"net_arch": list(args.hidden_sizes)}
+    if algo.startswith("ppo"):
+        if algo == "ppo_lstm":
+            policy |= {"lstm_hidden_size": args.lstm_size, "shared_lstm": False, "enable_critic_lstm": True}
+        return {
+            "n_steps": args.num_steps,
+            "batch_size": args.num_steps * args.num_envs // args.num_minibatches,
+            "n_epochs": args.update_epochs,
+            "learning_rate": args.learning_rate,
+            "clip_range": args.clip_coef,
+            "ent_coef": args.ent_coef,
+            "policy_kwargs": {} if "atari" in algo else policy,
+        }
+    common = {name: getattr(args, name) for name in ("buffer_size", "batch_size", "learning_starts", "gradient_steps")}
+    common |= {"train_freq": args.train_frequency, "tau": args.tau, "policy_kwargs": {} if "atari" in algo else policy}
+    if algo == "td3":
+        std = np.full(env.action_space.shape, args.exploration_noise)
+        return common | {"policy_delay": args.policy_frequency, "action_noise": NormalActionNoise(0 * std, std)}
+    if algo.startswith("dqn"):
+        common |= {"exploration_initial_eps": args.start_e, "exploration_final_eps": args.end_e}
+        return common | {"target_update_interval": args.target_network_frequency, "learning_rate": args.learning_rate}
+    return common
+
+
+def run_peer(clock: Clock, peer: str, algo: str, config: dict[str, Any]) -> None:
+    args = SimpleNamespace(**config)
+    os.environ["JAX_PLATFORMS"] = args.device.split(":")[0]
+    import torch
+    from stable_baselines3.common import atari_wrappers, monitor, vec_env
+
+    def make() -> gym.Env:
+        if "atari" in algo:
+            env = gym.make(f"ale_py:{args.env_id}", frameskip=1, repeat_action_probability=0.0)
+            return Clocked(atari_wrappers.AtariWrapper(monitor.Monitor(env)), clock)
+        return Clocked(monitor.Monitor(gym.make(args.env_id)), clock)
+
+    torch.set_num_threads(args.num_threads)
+    clock.schedule(args)
+    env: Any = vec_env.DummyVecEnv([make] * args.num_envs)
+    if "atari" in algo:
+        env = vec_env.VecFrameStack(env, 4)
+    if getattr(args, "norm_obs", False):
+        env = vec_env.VecNormalize(env)
+    kwargs = settings(algo, args, env)
+    if peer == "sbx" and algo == "dqn":
+        kwargs["policy_kwargs"] = {"n_units": args.hidden_sizes[0]}  # SBX's DQN has two layers of one width
+    if algo == "ppo_lstm":
+        model = importlib.import_module("sb3_contrib").RecurrentPPO("MlpLstmPolicy", env, device=args.device, **kwargs)
+    else:
+        library = importlib.import_module({"sb3": "stable_baselines3", "sbx": "sbx"}[peer])
+        policy = "CnnPolicy" if "atari" in algo else "MlpPolicy"
+        model = getattr(library, algo[:3].upper())(policy, env, device=args.device, **kwargs)
+    model.learn(10**12)
