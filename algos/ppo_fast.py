@@ -157,8 +157,8 @@ class Categorical:
     def __init__(self, logits: Tensor) -> None:
         self.logits = logits  # [B, A]
 
-    def sample(self) -> Tensor:
-        return (self.logits - (-(torch.rand_like(self.logits) + 1e-20).log()).log()).argmax(-1)  # Gumbel-max
+    def sample(self, gumbel: Tensor) -> Tensor:
+        return (self.logits + gumbel).argmax(-1)
 
     def mode(self) -> Tensor:
         return self.logits.argmax(-1)
@@ -175,8 +175,8 @@ class Gaussian:
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
         self.mean, self.log_std = mean, log_std  # [B, A], and [B, A] or [A]
 
-    def sample(self) -> Tensor:
-        return self.mean + self.log_std.exp() * torch.randn_like(self.mean)
+    def sample(self, normal: Tensor) -> Tensor:
+        return self.mean + self.log_std.exp() * normal
 
     def mode(self) -> Tensor:
         return self.mean
@@ -194,7 +194,7 @@ class Actor(nn.Module):
         super().__init__()
         self.discrete = isinstance(action_space, gym.spaces.Discrete)
         self.outputs_std = args.state_dependent_std and not self.discrete
-        size = int(action_space.n) if self.discrete else action_space.shape[0]
+        self.size = size = int(action_space.n) if self.discrete else action_space.shape[0]
         self.net = mlp(obs_dim, *args.hidden_sizes, 2 * size if self.outputs_std else size, gain=0.01)
         if not self.discrete and not self.outputs_std:
             self.log_std = nn.Parameter(torch.zeros(size))
@@ -207,6 +207,11 @@ class Actor(nn.Module):
             mean, log_std = out.chunk(2, dim=-1)
             return Gaussian(mean, log_std.clamp(-5, 2))
         return Gaussian(out, self.log_std)
+
+    def noise(self, steps: int, num_envs: int, device: str) -> Tensor:
+        """What `sample` needs for a whole rollout, [T, N, A]."""
+        noise = torch.empty(steps, num_envs, self.size, device=device)
+        return -noise.exponential_().log() if self.discrete else noise.normal_()
 
 
 class Critic(nn.Module):
@@ -227,9 +232,9 @@ class Agent(nn.Module):
         self.obs_norm, self.return_norm = Normalizer(obs_space.shape[0], args.norm_obs), Normalizer(1, args.norm_reward)
         self.optimizer = Adam(args, self.parameters(), args.learning_rate, eps=1e-5, max_norm=args.max_grad_norm)
 
-    def explore(self, obs: Tensor) -> Tensor | tuple[Tensor, ...]:
+    def explore(self, obs: Tensor, noise: Tensor) -> Tensor | tuple[Tensor, ...]:
         policy = self.actor(obs)
-        action = policy.sample()
+        action = policy.sample(noise)
         if self.args.batched_values:  # SPEED: log-probabilities and values wait for one pass in Rollout.finish
             return action
         return action, policy.log_prob(action), self.critic(obs)
@@ -275,14 +280,11 @@ def gae(
     return discounted(delta[::-1], args.gamma * args.gae_lambda * ~done[::-1])[::-1]
 
 
-class Normalizer(nn.Module):
-    """A running mean and variance (Welford), in float64 on the host, saved with the agent."""
+class Normalizer:
+    """A running mean and variance (Welford), in float64 on the host."""
 
     def __init__(self, size: int, on: bool) -> None:
-        super().__init__()
-        self.on, self.state = on, np.zeros((3, size))
-        self.count, self.mean, self.squares = self.state  # views
-        self.count[:] = self.squares[:] = 1e-4
+        self.on, self.count, self.mean, self.squares = on, 1e-4, np.zeros((1, size)), np.full((1, size), 1e-4)
 
     def std(self) -> np.ndarray:
         return np.sqrt(self.squares / self.count + 1e-8)
@@ -291,18 +293,20 @@ class Normalizer(nn.Module):
         """Standardise x [N, size], after adding it to the statistics if `learn`."""
         if not self.on:
             return x
+        centred = x - self.mean
         if learn:
-            delta = x - self.mean
-            self.count[:] += len(x)
-            self.mean[:] += delta.sum(0) / self.count
-            self.squares[:] += (delta * (x - self.mean)).sum(0)
-        return np.minimum(np.maximum((x - self.mean) / self.std(), -10), 10, dtype=np.float32)
+            self.count += len(x)
+            shift = np.add.reduce(centred, keepdims=True) / self.count
+            before, centred = centred, centred - shift
+            self.mean += shift
+            self.squares += np.add.reduce(before * centred, keepdims=True)
+        return np.minimum(np.maximum(centred / self.std(), -10.0), 10.0).astype(np.float32)
 
-    def get_extra_state(self) -> Tensor:
-        return torch.tensor(self.state)
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self.count, "mean": torch.tensor(self.mean), "squares": torch.tensor(self.squares)}
 
-    def set_extra_state(self, state: Tensor) -> None:
-        self.state[:] = state.numpy()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.count, self.mean[:], self.squares[:] = state["count"], state["mean"].numpy(), state["squares"].numpy()
 
 
 class Batch(NamedTuple):
@@ -331,9 +335,10 @@ class Rollout:
     def collect(self, raw_obs: np.ndarray) -> np.ndarray:
         """Fill `data`, starting from raw_obs [N, O], and return the observations to go on from."""
         steps, final_obs, scale = [], [], self.agent.obs_norm.scale
-        for _ in range(self.args.num_steps):
+        noises = self.agent.actor.noise(self.args.num_steps, self.args.num_envs, self.args.device)
+        for noise in noises.numpy() if self.args.device == "cpu" else noises:
             obs = scale(raw_obs, learn=True)
-            out = self.explore(obs)
+            out = self.explore(obs, noise)
             action, *scores = (out,) if self.args.batched_values else out
             next_obs, reward, terminated, truncated, raw_obs = self.envs.step(action)
             steps.append((obs, action, reward, terminated, truncated, *scores))
@@ -378,7 +383,7 @@ def train(args: Args) -> Agent:
     with Run(args) as run:
         agent = Agent(args, run.envs.obs_space, run.envs.action_space).to(args.device)
         rollout, update = Rollout(args, agent, run.envs), fast_update(agent.update, args)
-        obs, data = run.start(agent=agent), rollout.data
+        obs, data = run.start(agent=agent, obs_norm=agent.obs_norm, return_norm=agent.return_norm), rollout.data
 
         for step in run.steps():
             lr = args.learning_rate * (1 - step / args.total_timesteps if args.anneal_lr else 1)
@@ -678,7 +683,7 @@ class Envs:
                 self.log({"charts/episodic_return": self.returns[i], "charts/episodic_length": self.lengths[i]})
                 self.recent.append(self.returns[i])
                 self.returns[i], self.lengths[i] = 0.0, 0
-        if obs.dtype.kind == "f" and not np.isfinite(next_obs).all():
+        if obs.dtype.kind == "f" and np.count_nonzero(np.isfinite(next_obs)) < obs.size:  # faster than all()
             raise self.not_finite("observation", action)
         return next_obs, reward, terminated, truncated, obs
 

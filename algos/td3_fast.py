@@ -585,7 +585,7 @@ class Envs:
                 self.log({"charts/episodic_return": self.returns[i], "charts/episodic_length": self.lengths[i]})
                 self.recent.append(self.returns[i])
                 self.returns[i], self.lengths[i] = 0.0, 0
-        if obs.dtype.kind == "f" and not np.isfinite(next_obs).all():
+        if obs.dtype.kind == "f" and np.count_nonzero(np.isfinite(next_obs)) < obs.size:  # faster than all()
             raise self.not_finite("observation", action)
         return next_obs, reward, terminated, truncated, obs
 

@@ -58,8 +58,6 @@ def run_peer(clock: Clock, peer: str, algo: str, config: dict[str, Any]) -> None
     if getattr(args, "norm_obs", False):
         env = vec_env.VecNormalize(env)
     kwargs = settings(algo, args, env)
-    if peer == "sbx" and algo == "dqn":
-        kwargs["policy_kwargs"] = {"n_units": args.hidden_sizes[0]}  # SBX's DQN has two layers of one width
     if algo == "ppo_lstm":
         model = importlib.import_module("sb3_contrib").RecurrentPPO("MlpLstmPolicy", env, device=args.device, **kwargs)
     else:

@@ -55,7 +55,7 @@ def measure(name: str, options: Options) -> output.Row:
     if options.baseline:
         row |= {"baseline/sb3": field["baseline"].over(field["sb3"]), "ours/baseline": ours.over(field["baseline"])}
     row["start s"] = " / ".join(f"{field[key].startup:.0f}" for key in (*peers, "ours"))
-    row["peak MB"] = " / ".join(f"{field[key].peak_mb:.0f}" for key in (*peers, "ours"))
+    row["peak MB"] = " / ".join(f"{contestant.peak_mb:.0f}" for contestant in field.values())
     return row | {"_rates": {key: contestant.rates for key, contestant in field.items()}}
 
 
@@ -66,6 +66,6 @@ def main(options: Options) -> None:
         raise scripts.UserError("The peers aren't installed. Run pip install '.[peers,mujoco,atari]' in the checkout.")
     race.require(options.device)
     rows = [measure(name, options) for name in options.cases]
-    print("Steps a second. Start-up (warm cache) and memory are in the order sb3 / sbx / ours.")
+    print("Steps a second. Start-up (warm cache) is sb3 / sbx / ours; memory follows the columns.")
     print(output.table(rows))
     output.write_json(options.out, options.device, cores=options.cores, rows=rows)
