@@ -756,7 +756,7 @@ class Run(contextlib.ExitStack):
         write_atomically(self.dir / "script.py", lambda f: f.write(SOURCE))
         if self.wandb:
             self.wandb.save(self.dir / "script.py", base_path=self.dir, policy="now")
-        self.file = self.enter_context(open(self.dir / "metrics.jsonl", "ab", buffering=0))
+        self.file = self.enter_context((self.dir / "metrics.jsonl").open("ab", buffering=0))
         self.file.truncate(min(log_bytes, self.file.tell()))  # rows after the checkpoint are about to be redone
         with contextlib.suppress(ValueError):  # only the main thread may handle signals
             for number in (signal.SIGINT, signal.SIGTERM):
@@ -906,9 +906,9 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:
     """torch.empty, refused now if it can't fit: Linux would grant it, then kill the run as it fills."""
     size = math.prod(shape) * dtype.itemsize
     with explain(f"The buffer needs {size / 1e9:.1f} GB", "Lower --buffer-size (for PPO, --num-steps or --num-envs)."):
-        if device == "cpu" and hasattr(os, "sysconf"):
-            if size > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
-                raise MemoryError(f"this machine has {memory / 1e9:.1f} GB")
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+        if device == "cpu" and size > memory:
+            raise MemoryError(f"this machine has {memory / 1e9:.1f} GB")
         return torch.empty(shape, dtype=dtype, device=device)
 
 
@@ -1034,7 +1034,7 @@ def parse_args(argv: list[str]) -> Args:
     """tyro, after respelling what people and wandb sweeps write: 1e6, --flag, --no-flag, --flag=false, [64, 64]."""
     types = {flag(field.name): str(field.type) for field in dataclasses.fields(Args)}
     words, kind, extra = [], "", dict[str, Any]()
-    for word in [part for word in argv for part in (word.split("=", 1) if word.startswith("--") else [word])]:
+    for word in [part for arg in argv for part in (arg.split("=", 1) if arg.startswith("--") else [arg])]:
         if word.startswith("--") or word == "-h":
             name = word.replace("_", "-").replace("--no-", "--")
             kind = types.get(name, "")

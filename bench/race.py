@@ -15,10 +15,10 @@ from bench.output import Row
 
 
 class Contestant:
-    """Starts bench.clock and waits until it trains steadily. `cache` is a folder for everything that compiling keeps."""
+    """Starts bench.clock and waits until it trains steadily. `cache` is the folder where compiling keeps its work."""
 
     def __init__(self, job: Row, cores: int = 1, cache: str | None = None) -> None:
-        env = os.environ | {"OMP_NUM_THREADS": str(cores), "MKL_NUM_THREADS": str(cores)}
+        env = os.environ | {"OMP_NUM_THREADS": str(cores or 1), "MKL_NUM_THREADS": str(cores or 1)}
         env["PYTHONPATH"] = os.pathsep.join([str(scripts.ROOT), *filter(None, [env.get("PYTHONPATH")])])
         if cache:  # Inductor keeps precompiled headers under TMPDIR, wherever its cache is
             env |= {"TMPDIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}

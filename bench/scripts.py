@@ -8,6 +8,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 CORE = ("sac", "td3", "dqn", "ppo")
+FOOT = "# ======== The algorithm ends here."  # where the code shared by all scripts begins
 COUNTER = itertools.count()
 
 
@@ -44,3 +45,14 @@ def switches(module: Any) -> list[str]:
     """The names of the script's speed switches, a user's own included."""
     names = list(module.Args.__dataclass_fields__)
     return names[names.index("baseline") + 1 : names.index("device")]
+
+
+def eager_switches(module: Any, device: str) -> list[str]:
+    """The switches that do something on this device without a graph."""
+    idle = {"compile", "cudagraphs", "few_guards"} | (set() if device == "cpu" else {"numpy_policy"})
+    return [name for name in switches(module) if name not in idle]
+
+
+def mode_flags(mode: str) -> list[str]:
+    """baseline+lerp to --baseline --lerp."""
+    return [f"--{word.replace('_', '-')}" for word in mode.split("+") if word != "eager"]

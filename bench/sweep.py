@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from bench.scripts import UserError, find
+from bench.scripts import UserError, find, mode_flags
 
 
 @dataclasses.dataclass
@@ -64,7 +64,7 @@ def plan(options: Options, flags: list[str]) -> list[Task]:
     tasks, out = {}, options.out.resolve()
     for seed, path, env, mode in itertools.product(options.seeds, paths, options.envs or [""], options.modes):
         folder = out / path.stem / (re.sub(r"[^\w.-]", "_", env) or "default") / mode / f"seed-{seed}"
-        command = [str(path), f"--seed={seed}", *[f"--{word}" for word in mode.split("+") if word != "eager"]]
+        command = [str(path), f"--seed={seed}", *mode_flags(mode)]
         command += [f"--env-id={env}"] * bool(env) + ["--track", f"--wandb-group={out.name}"] * options.track
         tasks[folder] = Task(folder, command + flags)
     return list(tasks.values())

@@ -4,9 +4,7 @@ import sys
 
 from bench import scripts
 
-MARK = "# ======== The algorithm ends here."
-
 if __name__ == "__main__":
-    foot = scripts.find(sys.argv[1] if sys.argv[1:] else "sac").read_text().split(MARK)[1]
+    foot = scripts.find(sys.argv[1] if sys.argv[1:] else "sac").read_text().split(scripts.FOOT)[1]
     for path in (scripts.ROOT / "algos").glob("*_fast.py"):
-        path.write_text(path.read_text().split(MARK)[0] + MARK + foot)
+        path.write_text(path.read_text().split(scripts.FOOT)[0] + scripts.FOOT + foot)

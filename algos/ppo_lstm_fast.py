@@ -1,0 +1,1122 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "torch>=2.11", "gymnasium>=1.1", "numpy>=2", "tyro>=1", "wandb>=0.22", "tqdm", "filelock", "threadpoolctl",
+# ]
+# ///
+"""PPO (Schulman et al., 2017, arxiv.org/abs/1707.06347) with memory: ppo_fast.py with an LSTM under both heads.
+
+    python ppo_lstm_fast.py --compile
+    python ppo_lstm_fast.py --baseline
+    python ppo_lstm_fast.py --compile --env-id HalfCheetah-v4
+
+The state runs through a whole episode. Gradients run back through sequences of --seq-len steps, each starting from
+the state stored during the rollout, so the update's graph has one size however long the rollout is.
+
+To edit: networks are in Memory, Actor and Critic, the loss in Agent. Each speed-up is marked SPEED.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import itertools
+import json
+import math
+import os
+import random
+import re
+import shutil
+import signal
+import sys
+import tempfile
+import time
+import zipfile
+from ast import literal_eval
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import filelock
+import gymnasium as gym
+import numpy as np
+import threadpoolctl
+import torch
+import tyro
+from torch import Tensor, nn
+from tqdm import tqdm
+
+Stats = dict[str, Tensor]
+if TYPE_CHECKING:
+    Auto = Any
+else:
+    Auto = None  # a default that follows the action space: see with_defaults
+
+
+@dataclasses.dataclass
+class Args:
+    env_id: str = "CartPole-v1"  # a Gymnasium id, or my_module:MyEnv-v0
+    env_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)  # for gym.make, as in '{"g": 9.81}'
+    seed: int = 1  # seeds the weights, the noise and the envs
+    total_timesteps: int | Auto = None  # env steps, summed over the envs; 5e5 for Discrete actions, 1e6 for Box
+    num_envs: int | Auto = None  # envs stepped side by side; 4 for Discrete, 1 for Box
+    hidden_sizes: tuple[int, ...] = (64, 64)  # layer widths of the actor and of the critic
+    num_steps: int | Auto = None  # steps of each env per rollout; 128 for Discrete, 2048 for Box
+    num_minibatches: int | Auto = None  # gradient steps per epoch; 4 for Discrete, 32 for Box
+    update_epochs: int | Auto = None  # passes over each rollout; 4 for Discrete, 10 for Box
+    learning_rate: float | Auto = None  # Adam's; 2.5e-4 for Discrete, 3e-4 for Box
+    anneal_lr: bool = True  # lower the learning rate linearly to 0
+    gamma: float = 0.99  # discount
+    gae_lambda: float = 0.95  # GAE's trace decay
+    clip_coef: float = 0.2  # clip range of the probability ratio, and of the value's change
+    clip_vloss: bool = True  # clip the value loss too
+    norm_adv: bool = True  # standardise advantages in each minibatch
+    ent_coef: float | Auto = None  # weight of the entropy bonus; 0.01 for Discrete, 0 for Box
+    vf_coef: float = 0.5  # weight of the value loss
+    max_grad_norm: float = 0.5  # gradient clipping; 0 turns it off
+    target_kl: float | None = None  # skip the remaining epochs once the KL passes this
+    norm_obs: bool | Auto = None  # standardise observations; on for Box
+    norm_reward: bool | Auto = None  # scale rewards by the spread of the discounted return; on for Box
+    state_dependent_std: bool = False  # Box: the actor outputs log_std too
+    lstm_size: int = 64  # width of the LSTM
+    seq_len: int = 16  # steps that a gradient runs back through; compile time grows with it
+
+    # Speed switches. Each changes the speed and nothing else.
+    baseline: bool = False  # turn off every switch that is not named
+    batched_values: bool | None = None  # all values in one pass after the rollout; on unless --baseline
+    fused_adam: bool | None = None  # Adam as one kernel, on only the gradients it needs; on unless --baseline
+    lean_envs: bool | None = None  # step the envs without the vector env's bookkeeping; on unless --baseline
+    keep_heap: bool | None = None  # stop glibc from handing freed memory back; on unless --baseline
+    numpy_policy: bool | None = None  # act through NumPy; on with --compile on a CPU
+    few_guards: bool | None = None  # skip most of torch.compile's checks before each call; on with --compile
+    compile: bool = False  # each gradient step as one torch.compile graph
+    cudagraphs: bool = False  # capture and replay the update and the policy
+
+    # The run.
+    device: str = "cpu"  # any torch device
+    num_threads: int = 1  # CPU threads of torch and of NumPy's BLAS
+    async_envs: bool = False  # step each env in a subprocess
+    run_dir: str | None = None  # where the run is written; runs/NAME by default
+    resume: bool = False  # continue the run in --run-dir, or start it
+    log_every: int = 10_000  # env steps between loss rows; 0 means only at the end
+    save_every: int = 50_000  # env steps between checkpoints; 0 means only at the end
+    eval_every: int = 0  # env steps between greedy evaluations; 0 means only at the end
+    eval_episodes: int = 20  # episodes per evaluation; 0 turns evaluation off
+    eval_max_steps: int = 10_000  # where an evaluation episode is cut off
+    capture_video: bool = False  # film the first episode of each evaluation
+    track: bool = False  # log to wandb
+    exp_name: str = Path(__file__).stem  # part of the run's name
+    wandb_project_name: str = "briskrl"  # wandb project
+    wandb_entity: str | None = None  # wandb team or user
+    wandb_group: str | None = None  # wandb group; one per env, script and mode by default
+
+    def __post_init__(self) -> None:
+        settle(self, counts="num_steps num_minibatches update_epochs lstm_size seq_len", fractions="gamma gae_lambda")
+
+
+def with_defaults(args: Args) -> Args:
+    with make_env(args) as env:
+        box = isinstance(env.action_space, gym.spaces.Box)
+    defaults: dict[str, tuple[Any, Any]] = {  # (Discrete, Box)
+        "total_timesteps": (500_000, 1_000_000), "num_envs": (4, 1), "num_steps": (128, 2048),
+        "num_minibatches": (4, 32), "update_epochs": (4, 10), "learning_rate": (2.5e-4, 3e-4),
+        "ent_coef": (0.01, 0.0), "norm_obs": (False, True), "norm_reward": (False, True),
+    }  # fmt: skip
+    args = dataclasses.replace(args, **{k: pair[box] for k, pair in defaults.items() if getattr(args, k) is None})
+    if args.num_steps % args.seq_len:
+        raise UserError(f"--seq-len must divide --num-steps, which is {args.num_steps}.")
+    size = args.num_envs * args.num_steps // args.seq_len
+    if size % args.num_minibatches or size * args.seq_len < 2 * args.num_minibatches:
+        raise UserError(f"--num-minibatches must split the rollout's {size} sequences into equal parts.")
+    return args
+
+
+def make_env(args: Args, **kwargs: Any) -> gym.Env:
+    env = gym_make(args, **kwargs)
+    if not isinstance(env.action_space, gym.spaces.Discrete | gym.spaces.Box):
+        raise unsupported(env.action_space)
+    return Adapter(env)  # flat float32 observations; Box actions are clipped on their way to the env
+
+
+def make_envs(args: Args) -> gym.vector.VectorEnv:
+    return vectorize(functools.partial(make_env, args), args)
+
+
+def linear(n_in: int, n_out: int, gain: float = math.sqrt(2)) -> nn.Linear:
+    layer = nn.Linear(n_in, n_out)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def mlp(*sizes: int, gain: float) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for n_in, n_out in itertools.pairwise(sizes[:-1]):
+        layers += [linear(n_in, n_out), nn.Tanh()]
+    return nn.Sequential(*layers, linear(sizes[-2], sizes[-1], gain))
+
+
+class Categorical:
+    """In place of torch.distributions, whose checks and samplers read the host and so can't be captured."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self.logits = logits  # [B, A]
+
+    def sample(self, gumbel: Tensor) -> Tensor:
+        return (self.logits + gumbel).argmax(-1)
+
+    def mode(self) -> Tensor:
+        return self.logits.argmax(-1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return self.logits.log_softmax(-1).gather(-1, action.unsqueeze(-1)).squeeze(-1)
+
+    def entropy(self) -> Tensor:
+        log_p = self.logits.log_softmax(-1)
+        return -(log_p.exp() * log_p).sum(-1)
+
+
+class Gaussian:
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.mean, self.log_std = mean, log_std  # [B, A], and [B, A] or [A]
+
+    def sample(self, normal: Tensor) -> Tensor:
+        return self.mean + self.log_std.exp() * normal
+
+    def mode(self) -> Tensor:
+        return self.mean
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        z = (action - self.mean) / self.log_std.exp()
+        return (-0.5 * z**2 - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
+
+
+class Memory(nn.Module):
+    """An LSTM, written out because nn.LSTM can neither reset inside a sequence nor be compiled."""
+
+    def __init__(self, obs_dim: int, size: int) -> None:
+        super().__init__()
+        self.input, self.recurrent = linear(obs_dim, 4 * size, gain=1.0), nn.Linear(size, 4 * size, bias=False)
+        nn.init.orthogonal_(self.recurrent.weight)
+
+    def cell(self, gates: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+        i, f, g, o = (gates + self.recurrent(h)).chunk(4, dim=-1)  # [B, H] each
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        return o.sigmoid() * c.tanh(), c
+
+    def step(self, obs: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+        return self.cell(self.input(obs), h, c)
+
+    def unroll(self, obs: Tensor, first: Tensor, h: Tensor, c: Tensor) -> Tensor:
+        """obs [S, L, O], first [S, L] and a starting state [S, H] to features [S * L, H]."""
+        features = []
+        for gates, keep in zip(self.input(obs).unbind(1), (1 - first).unsqueeze(-1).unbind(1)):
+            h, c = self.cell(gates, h * keep, c * keep)
+            features.append(h)
+        return torch.stack(features, dim=1).flatten(0, 1)
+
+
+class Actor(nn.Module):
+    def __init__(self, args: Args, obs_dim: int, action_space: Any) -> None:
+        super().__init__()
+        self.discrete = isinstance(action_space, gym.spaces.Discrete)
+        self.outputs_std = args.state_dependent_std and not self.discrete
+        self.size = size = int(action_space.n) if self.discrete else action_space.shape[0]
+        self.net = mlp(obs_dim, *args.hidden_sizes, 2 * size if self.outputs_std else size, gain=0.01)
+        if not self.discrete and not self.outputs_std:
+            self.log_std = nn.Parameter(torch.zeros(size))
+
+    def forward(self, obs: Tensor) -> Categorical | Gaussian:
+        out = self.net(obs)
+        if self.discrete:
+            return Categorical(out)
+        if self.outputs_std:
+            mean, log_std = out.chunk(2, dim=-1)
+            return Gaussian(mean, log_std.clamp(-5, 2))
+        return Gaussian(out, self.log_std)
+
+    def noise(self, steps: int, num_envs: int, device: str) -> Tensor:
+        """What `sample` needs for a whole rollout, [T, N, A]."""
+        noise = torch.empty(steps, num_envs, self.size, device=device)
+        return -noise.exponential_().log() if self.discrete else noise.normal_()
+
+
+class Critic(nn.Module):
+    def __init__(self, args: Args, obs_dim: int) -> None:
+        super().__init__()
+        self.net = mlp(obs_dim, *args.hidden_sizes, 1, gain=1.0)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.net(obs).squeeze(-1)  # [B]
+
+
+class Agent(nn.Module):
+    def __init__(self, args: Args, obs_space: Any, action_space: Any) -> None:
+        super().__init__()
+        self.args = args
+        self.memory = Memory(obs_space.shape[0], args.lstm_size)
+        self.actor = Actor(args, args.lstm_size, action_space)
+        self.critic = Critic(args, args.lstm_size)
+        self.obs_norm, self.return_norm = Normalizer(obs_space.shape[0], args.norm_obs), Normalizer(1, args.norm_reward)
+        self.optimizer = Adam(args, self.parameters(), args.learning_rate, eps=1e-5, max_norm=args.max_grad_norm)
+
+    def explore(self, obs: Tensor, noise: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, ...]:
+        h, c = self.memory.step(obs, h, c)
+        policy = self.actor(h)
+        action = policy.sample(noise)
+        if self.args.batched_values:  # SPEED: log-probabilities and values wait for one pass in Rollout.finish
+            return action, h, c
+        return action, h, c, policy.log_prob(action), self.critic(h)
+
+    def greedy(self) -> Callable[[np.ndarray], np.ndarray]:
+        """The evaluation policy for one episode, which it remembers: raw observations [N, O] to actions [N, ...]."""
+        state = [torch.zeros(1, self.args.lstm_size, device=self.args.device)] * 2
+
+        def step(obs: Tensor) -> Tensor:
+            state[:] = self.memory.step(obs, *state)
+            return self.actor(state[0]).mode()
+
+        policy = on_host(step, self.args.device)
+        return lambda obs: policy(self.obs_norm.scale(obs))
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Stats]:
+        features = self.memory.unroll(batch.obs, batch.first, batch.h[:, 0], batch.c[:, 0])
+        batch = Batch(*[field.flatten(0, 1) for field in batch])  # [S, L, ...] to [B, ...]
+        args, policy, value = self.args, self.actor(features), self.critic(features)
+        log_ratio = policy.log_prob(batch.action) - batch.log_prob  # [B]
+        ratio, advantage = log_ratio.exp(), batch.advantage
+        if args.norm_adv:
+            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+        policy_loss = -torch.min(ratio * advantage, clipped_ratio * advantage).mean()
+        error = (value - batch.returns).square()
+        if args.clip_vloss:
+            clipped_value = value.clamp(batch.value - args.clip_coef, batch.value + args.clip_coef)
+            error = torch.max(error, (clipped_value - batch.returns).square())
+        value_loss, entropy = 0.5 * error.mean(), policy.entropy().mean()
+        loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+        stats = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+        stats |= {"old_approx_kl": -log_ratio.mean(), "approx_kl": (ratio - 1 - log_ratio).mean()}
+        return loss, stats | {"clipfrac": (ratio != clipped_ratio).float().mean()}
+
+    def update(self, data: Batch, index: Tensor) -> Stats:
+        """One gradient step. --compile makes all of it one graph."""
+        return self.optimizer.minimize(*self.loss(Batch(*[field[index] for field in data])))
+
+
+def discounted(x: np.ndarray, decay: np.ndarray, carry: Any = 0.0) -> np.ndarray:
+    """out[t] = x[t] + decay[t] * out[t - 1], for arrays [T, N]."""
+    return np.array([carry := x_t + decay_t * carry for x_t, decay_t in zip(x, decay)])
+
+
+def gae(
+    reward: np.ndarray, value: np.ndarray, next_value: np.ndarray, terminated: np.ndarray, done: np.ndarray, args: Args
+) -> np.ndarray:
+    """Advantages [T, N]. A time limit ends the trace but still bootstraps."""
+    delta = reward + args.gamma * ~terminated * next_value - value
+    return discounted(delta[::-1], args.gamma * args.gae_lambda * ~done[::-1])[::-1]
+
+
+class Normalizer:
+    """A running mean and variance (Welford), in float64 on the host."""
+
+    def __init__(self, size: int, on: bool) -> None:
+        self.on, self.count, self.mean, self.squares = on, 1e-4, np.zeros((1, size)), np.full((1, size), 1e-4)
+
+    def std(self) -> np.ndarray:
+        return np.sqrt(self.squares / self.count + 1e-8)
+
+    def scale(self, x: np.ndarray, learn: bool = False) -> np.ndarray:
+        """Standardise x [N, size], after adding it to the statistics if `learn`."""
+        if not self.on:
+            return x
+        centred = x - self.mean
+        if learn:
+            self.count += len(x)
+            shift = np.add.reduce(centred, keepdims=True) / self.count
+            before, centred = centred, centred - shift
+            self.mean += shift
+            self.squares += np.add.reduce(before * centred, keepdims=True)
+        return np.minimum(np.maximum(centred / self.std(), -10.0), 10.0).astype(np.float32)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self.count, "mean": torch.tensor(self.mean), "squares": torch.tensor(self.squares)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.count, self.mean[:], self.squares[:] = state["count"], state["mean"].numpy(), state["squares"].numpy()
+
+
+class Batch(NamedTuple):
+    obs: Tensor  # [S, L, O], normalised: S sequences of L steps
+    action: Tensor  # [S, L] or [S, L, A]
+    h: Tensor  # [S, L, H], the state that each step began with
+    c: Tensor
+    first: Tensor  # [S, L], like the rest; 1 where an episode begins
+    log_prob: Tensor
+    value: Tensor
+    advantage: Tensor
+    returns: Tensor
+
+
+class Rollout:
+    """Collects on the host, then moves each rollout to the device at once, always into the tensors of `data`."""
+
+    def __init__(self, args: Args, agent: Agent, envs: Envs) -> None:
+        self.args, self.agent, self.envs = args, agent, envs
+        self.explore, self.critic = fast_policy(agent.explore, args), on_host(agent.critic, args.device)
+        self.running_return, self.was_done = np.zeros(args.num_envs), np.ones(args.num_envs, bool)
+        self.h = self.c = np.zeros((args.num_envs, args.lstm_size), np.float32)
+        size = (args.num_steps * args.num_envs // args.seq_len, args.seq_len)
+        action = torch.tensor(envs.action_space.sample())
+        self.data = Batch(
+            allocate((*size, *envs.obs_space.shape), torch.float32, args.device),
+            allocate((*size, *action.shape), action.dtype, args.device),
+            *[allocate((*size, args.lstm_size), torch.float32, args.device) for _ in "hc"],
+            *[allocate(size, torch.float32, args.device) for _ in Batch._fields[4:]],
+        )
+
+    def collect(self, raw_obs: np.ndarray) -> np.ndarray:
+        """Fill `data`, starting from raw_obs [N, O], and return the observations to go on from."""
+        steps, last, scale = [], [], self.agent.obs_norm.scale
+        noises = self.agent.actor.noise(self.args.num_steps, self.args.num_envs, self.args.device)
+        for noise in noises.numpy() if self.args.device == "cpu" else noises:
+            obs = scale(raw_obs, learn=True)
+            action, h, c, *scores = self.explore(obs, noise, self.h, self.c)
+            next_obs, reward, terminated, truncated, raw_obs = self.envs.step(action)
+            steps.append((obs, action, self.h, self.c, h, reward, terminated, truncated, *scores))
+            if True in truncated.tolist():
+                last.append((scale(next_obs[truncated]), h[truncated], c[truncated]))
+            keep = ~(terminated | truncated)[:, None]
+            self.h, self.c = h * keep, c * keep
+        last.append((scale(raw_obs), self.h, self.c))
+        last_h, _ = on_host(self.agent.memory.step, self.args.device)(*map(np.concatenate, zip(*last)))
+        self.finish(last_h, *map(np.array, zip(*steps)))
+        return raw_obs
+
+    @torch.no_grad()
+    def finish(self, last_h: np.ndarray, *fields: np.ndarray) -> None:
+        """`fields` are [T, N, ...]. last_h holds the features after each time limit, then the N latest."""
+        obs, action, h, c, features, reward, terminated, truncated, *scores = fields
+        args, done = self.args, terminated | truncated
+        self.store(obs=obs, action=action, h=h, c=c, first=np.vstack([self.was_done, done[:-1]]))
+        if args.batched_values:  # SPEED: one big pass, where the baseline makes a small one at each step
+            scores = on_host(lambda x, a: (self.agent.actor(x).log_prob(a), self.agent.critic(x)), args.device)(
+                features, action
+            )
+        (log_prob, value), last_value = scores, self.critic(last_h)
+        next_value = np.concatenate([value[1:], last_value[None, -args.num_envs :]])  # [T, N]
+        next_value[truncated] = last_value[: -args.num_envs]
+        advantage = gae(self.scaled(reward, done), value, next_value, terminated, done, args)
+        self.was_done = done[-1]
+        self.store(log_prob=log_prob, value=value, advantage=advantage, returns=advantage + value)
+
+    def scaled(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
+        if not self.args.norm_reward:
+            return reward
+        returns = discounted(reward, self.args.gamma * ~np.vstack([self.was_done, done[:-1]]), self.running_return)
+        self.running_return = returns[-1]
+        self.agent.return_norm.scale(returns.reshape(-1, 1), learn=True)
+        return (reward / self.agent.return_norm.std()).clip(-10, 10)
+
+    def store(self, **fields: np.ndarray) -> None:
+        for name, array in fields.items():  # [T, N, ...] to each env's steps in order, cut into sequences
+            field = getattr(self.data, name)
+            field.copy_(torch.from_numpy(np.ascontiguousarray(array.swapaxes(0, 1))).reshape(field.shape))
+
+
+def train(args: Args) -> Agent:
+    args = with_defaults(args)
+    with Run(args) as run:
+        agent = Agent(args, run.envs.obs_space, run.envs.action_space).to(args.device)
+        rollout, update = Rollout(args, agent, run.envs), fast_update(agent.update, args)
+        obs, data = run.start(agent=agent, obs_norm=agent.obs_norm, return_norm=agent.return_norm), rollout.data
+
+        for step in run.steps():
+            lr = args.learning_rate * (1 - step / args.total_timesteps if args.anneal_lr else 1)
+            agent.optimizer.set_lr(lr)
+            obs = rollout.collect(obs)
+
+            clipfracs = []
+            for _ in range(args.update_epochs):
+                for index in torch.randperm(len(data.obs), device=args.device).view(args.num_minibatches, -1):
+                    run.updates += 1
+                    run.stats |= update(data, index)
+                    clipfracs.append(run.stats["clipfrac"].clone())
+                if args.target_kl is not None and run.stats["approx_kl"] > args.target_kl:
+                    break
+            explained = 1 - data.advantage.var() / (data.returns.var() + 1e-8)
+            run.stats |= {"clipfrac": torch.stack(clipfracs).mean(), "explained_variance": explained}
+            run.stats["charts/learning_rate"] = lr
+    return agent
+
+
+# ======== The algorithm ends here. The rest is the same in every script: first speed, then the run. ========
+
+
+class Adam(nn.Module):
+    """Adam with gradient clipping. Its state is buffers, so it moves, saves and loads with the agent, in place."""
+
+    def __init__(
+        self, args: Args, params: Iterable[nn.Parameter], lr: float, eps: float = 1e-8, max_norm: float = 0.0
+    ) -> None:
+        super().__init__()
+        self.args, self.eps, self.max_norm = args, eps, max_norm
+        self.params = [p for p in params if p.requires_grad]
+        self.lr, self.t = nn.Buffer(torch.tensor(float(lr))), nn.Buffer(torch.tensor(0))
+        self.bias1, self.bias2 = nn.Buffer(torch.tensor(0.0)), nn.Buffer(torch.tensor(0.0))  # 1 - beta^t
+        for i, p in enumerate(self.params):
+            self.register_buffer(f"m{i}", torch.zeros_like(p))
+            self.register_buffer(f"v{i}", torch.zeros_like(p))
+
+    def minimize(self, loss: Tensor, stats: Stats) -> Stats:
+        self.t.add_(1)
+        self.bias1.mul_(0.9).add_(0.1)  # no pow(): Inductor would redo it for every weight
+        self.bias2.mul_(0.999).add_(0.001)
+        if self.args.compile:  # SPEED: backward() and step() would break the graph; this traces whole
+            grads = torch.autograd.grad(loss, self.params, materialize_grads=True)
+            with torch.no_grad():
+                if self.max_norm:
+                    scale = self.max_norm / (torch.stack([g.square().sum() for g in grads]).sum().sqrt() + 1e-6)
+                    grads = tuple(g * scale.clamp(max=1) for g in grads)
+                for i, (p, g) in enumerate(zip(self.params, grads)):
+                    m, v = getattr(self, f"m{i}"), getattr(self, f"v{i}")
+                    m.mul_(0.9).add_(0.1 * g)
+                    v.mul_(0.999).add_(0.001 * g * g)
+                    p.sub_(self.lr / self.bias1 * m / ((v * (1 / self.bias2)).sqrt() + self.eps))
+        else:
+            self.eager.zero_grad()
+            loss.backward(inputs=self.params if self.args.fused_adam else None)
+            if self.max_norm:
+                nn.utils.clip_grad_norm_(self.params, self.max_norm)
+            self.eager.step()
+        return {name: value.detach() for name, value in stats.items()}
+
+    @functools.cached_property
+    def eager(self) -> torch.optim.Adam:
+        """torch's Adam on the same moments, made during the first step and so after any resume."""
+        if self.args.fused_adam:  # SPEED: one kernel for all tensors, and no Python number for a graph to freeze
+            adam = torch.optim.Adam(self.params, self.lr, eps=self.eps, fused=True, capturable=self.args.cudagraphs)
+        else:
+            adam = torch.optim.Adam(self.params, self.lr.item(), eps=self.eps)
+        for i, p in enumerate(self.params):
+            step = (self.t if self.args.fused_adam else self.t.cpu()) - 1.0
+            adam.state[p] = {"step": step, "exp_avg": getattr(self, f"m{i}"), "exp_avg_sq": getattr(self, f"v{i}")}
+        return adam
+
+    def set_lr(self, lr: float) -> None:
+        self.lr.fill_(lr)
+        if "eager" in vars(self) and not self.args.fused_adam:
+            self.eager.param_groups[0]["lr"] = self.lr.item()
+
+
+def fast_update(fn: Callable[..., Any], args: Args) -> Callable[..., Any]:
+    if args.compile:  # SPEED: no Python between ops, and elementwise ops fuse
+        torch._dynamo.config.trace_autograd_ops = True  # private: lets autograd.grad into the graph
+        options: dict[str, Any] = {"fallback_random": True}  # draw the same random numbers as eager code
+        if args.device == "cpu":  # call the kernels from C++
+            options |= {"cpp_wrapper": True, "compile_threads": 1}
+        if args.few_guards:  # SPEED: modules and shapes are fixed, so re-check only Python numbers
+            options["guard_filter_fn"] = lambda guards: [
+                type(g.value) in (bool, int, float) and "__import_" not in g.name for g in guards
+            ]
+        fn = torch.compile(fn, fullgraph=True, dynamic=False, options=options)
+    if args.cudagraphs:  # SPEED: one launch replays every kernel
+        fn = CudaGraphs(fn)
+    return fn
+
+
+def fast_policy(fn: Callable[..., Any], args: Args) -> Callable[..., Any]:
+    """Turn a function of tensors into the fastest function of NumPy arrays that the switches allow."""
+    if args.numpy_policy:  # SPEED: on a few observations NumPy beats both eager and compiled torch
+        return NumpyPolicy(fn)
+    return on_host(fn if args.device == "cpu" and not args.cudagraphs else fast_update(fn, args), args.device)
+
+
+def on_host(fn: Callable[..., Any], device: str) -> Callable[..., Any]:
+    def call(*arrays: np.ndarray) -> Any:
+        with torch.no_grad():
+            out = fn(*[torch.as_tensor(array, device=device) for array in arrays])
+        return out.cpu().numpy() if isinstance(out, Tensor) else tuple(x.cpu().numpy() for x in out)
+
+    return call
+
+
+class CudaGraphs:
+    """One CUDA graph for each value of the non-tensor arguments. The next replay overwrites a graph's outputs."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.fn, self.stream = fn, torch.cuda.Stream()
+        self.calls: dict[tuple, int] = {}
+        self.graphs: dict[tuple, tuple[torch.cuda.CUDAGraph, list[Any], Any]] = {}
+
+    def __call__(self, *inputs: Any) -> Any:
+        key = tuple(x.shape if isinstance(x, Tensor) else x for x in inputs)
+        if key not in self.graphs:
+            static = [x.clone() if isinstance(x, Tensor) else x for x in inputs]
+            self.calls[key] = self.calls.get(key, 0) + 1
+            if len(self.calls) > 8:
+                raise UserError("--cudagraphs needs a graph per value of a Python argument. Pass a tensor instead.")
+            if self.calls[key] <= 3:  # the first real calls are the warm-up
+                self.stream.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(self.stream):
+                    out = self.fn(*static)
+                torch.cuda.current_stream().wait_stream(self.stream)
+                return out
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=self.stream):  # runs no kernel: the replay below does this call's work
+                self.graphs[key] = graph, static, self.fn(*static)
+        graph, static, out = self.graphs[key]
+        for slot, x in zip(static, inputs):
+            if isinstance(x, Tensor):
+                slot.copy_(x)
+        graph.replay()
+        return out
+
+
+class NumpyPolicy:
+    """Traces a function and rewrites it as NumPy code, kept in `source`, on views of the live weights.
+
+    An op that OPS lacks runs in torch, so an edited network acts correctly. A branch on a tensor fails in the trace.
+    """
+
+    OPS = {
+        "addmm": "{1}.dot({2}) + {0}", "t": "{0}.T", "relu": "np.maximum({0}, 0)", "tanh": "np.tanh({0})",
+        "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "neg": "-{0}", "exp": "np.exp({0})",
+        "log": "np.log({0})", "argmax": "{0}.argmax({1})", "view": "{0}.reshape({1})",
+    }  # fmt: skip
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.fn, self.source, self.calls, self.next_trace = fn, "", 0, 1
+
+    def __call__(self, *arrays: np.ndarray) -> Any:
+        self.calls += 1
+        if self.calls == self.next_trace:  # trace again, ever more rarely, to catch a Python number that changes
+            self.next_trace, old = 8 * self.calls, self.source
+            self.trace(arrays)
+            if old not in ("", self.source):
+                raise UserError("A Python value in the policy changed. Keep it in a tensor, or use --no-numpy-policy.")
+        return self.policy(*arrays)
+
+    def trace(self, arrays: tuple[np.ndarray, ...]) -> None:
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            module = make_fx(lambda *xs: self.fn(*xs))(*map(torch.from_numpy, arrays))
+        module.graph.eliminate_dead_code()
+        scope: dict[str, Any] = {"np": np, "torch": torch, "device": lambda type: type, "inf": math.inf}
+        lines = [f"def policy({str(module.graph.find_nodes(op='placeholder'))[1:-1]}):"]
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                scope[node.name] = getattr(module, node.target).detach().numpy()
+            elif node.op == "call_function":
+                code = self.OPS.get(node.target.__name__.split(".")[0], "")
+                floats = all(getattr(n.meta.get("val"), "dtype", None) == torch.float32 for n in node.all_input_nodes)
+                if code and floats and not node.kwargs and code.count("{") == len(node.args):
+                    lines.append(f"{node} = {code.format(*node.args)}")
+                else:
+                    scope[f"{node}_op"] = functools.partial(self.in_torch, node.target)
+                    lines.append(f"{node} = {node}_op(*{node.args}, **{node.kwargs})")
+            elif node.op == "output":
+                lines.append(f"return {node.args[0]}")
+        self.source = "\n    ".join(lines)
+        exec(self.source, scope)
+        self.policy = scope["policy"]
+
+    @staticmethod
+    def in_torch(op: Callable[..., Any], *inputs: Any, **kwargs: Any) -> Any:
+        out = op(*map(NumpyPolicy.tensors, inputs), **kwargs)
+        return out.numpy() if isinstance(out, Tensor) else out  # a tuple's tensors convert as they are picked out
+
+    @staticmethod
+    def tensors(x: Any) -> Any:
+        if isinstance(x, (np.ndarray, np.generic)):
+            return torch.from_numpy(np.asarray(x))
+        return list(map(NumpyPolicy.tensors, x)) if isinstance(x, list) else x
+
+
+def gym_make(args: Args, **kwargs: Any) -> gym.Env:
+    if ":" in args.env_id and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    with explain(f"Can't make {args.env_id}", "Check --env-id and --env-kwargs, and install what the env needs."):
+        return gym.make(args.env_id, **args.env_kwargs | kwargs)
+
+
+class Adapter(gym.Wrapper):
+    """Gives the agent flat observations and flat, zero-based actions, and the env only actions inside its space."""
+
+    def __init__(self, env: gym.Env, rescale: bool = False, flatten: bool = True) -> None:
+        seen: Any = env.observation_space
+        if flatten and not seen.is_np_flattenable:
+            raise UserError(f"{seen} has no fixed size. Give it one with TransformObservation in make_env.")
+        if flatten and not (isinstance(seen, gym.spaces.Box) and len(seen.shape) == 1):
+            env = gym.wrappers.FlattenObservation(env)
+        super().__init__(env)
+        if flatten:
+            self.observation_space = gym.spaces.Box(-np.inf, np.inf, env.observation_space.shape)
+        self.obs_dtype, self.rescale = self.observation_space.dtype, rescale
+        self.space: Any = env.action_space
+        self.first = int(self.space.start) if isinstance(self.space, gym.spaces.Discrete) else None
+        if self.first is not None:
+            self.action_space = gym.spaces.Discrete(int(self.space.n))
+            return
+        self.action_space = gym.spaces.Box(-1, 1, (self.space.low.size,))
+        if rescale:
+            low, high = self.space.low.astype(float), self.space.high.astype(float)
+            if max(np.abs(low).max(), np.abs(high).max()) > 1e18:
+                raise UserError(f"Actions need finite bounds, not {self.space}. Bound them, or use ppo_fast.py.")
+            self.centre, self.radius = (high + low) / 2, (high - low) / 2
+
+    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        obs, info = self.env.reset(**kwargs)
+        return np.array(obs, self.obs_dtype), info  # a copy, as some envs reuse their array
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        if self.first is not None:
+            action = int(action) + self.first
+        else:
+            action = action.reshape(self.space.shape)
+            action = self.centre + self.radius * action if self.rescale else action
+            action = action if self.space.dtype.kind == "f" else action.round()
+            action = np.asarray(np.minimum(np.maximum(action, self.space.low), self.space.high), self.space.dtype)
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return np.array(obs, self.obs_dtype), float(reward), bool(terminated), bool(truncated), info
+
+
+def vectorize(make: Callable[[], gym.Env], args: Args) -> gym.vector.VectorEnv:
+    def in_worker() -> gym.Env:
+        if os.getpid() != parent:  # a signal to the process group must leave the envs alive while the run saves
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_IGN)
+        return make()
+
+    parent, kind = os.getpid(), gym.vector.AsyncVectorEnv if args.async_envs else gym.vector.SyncVectorEnv
+    return kind([in_worker] * args.num_envs, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+
+
+class Envs:
+    """Steps N envs, counts their steps, and reports each finished episode."""
+
+    def __init__(self, args: Args, log: Callable[[dict[str, float]], None]) -> None:
+        self.vector, self.log, self.count = make_envs(args), log, 0
+        self.obs_space, self.action_space = self.vector.single_observation_space, self.vector.single_action_space
+        self.lean = self.vector.envs if args.lean_envs and isinstance(self.vector, gym.vector.SyncVectorEnv) else []
+        self.returns, self.lengths = [0.0] * args.num_envs, [0] * args.num_envs
+        self.recent: deque[float] = deque(maxlen=20)
+        self.info: dict[str, Any] = {}  # the vector env's; empty under --lean-envs
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Returns next_obs, reward, terminated, truncated, and the observation to act on, which follows any reset."""
+        if self.lean:  # SPEED: the vector env spends longer on batching and infos than a simple env does on its step
+            *fields, _ = zip(*[env.step(action[i]) for i, env in enumerate(self.lean)])
+            next_obs, reward, terminated, truncated = map(np.array, fields)
+            obs = next_obs.copy()
+        else:
+            obs, reward, terminated, truncated, self.info = self.vector.step(action)
+            next_obs = obs.copy()
+        self.count += len(obs)
+        for i, r in enumerate(reward.tolist()):
+            self.returns[i] += r
+            self.lengths[i] += 1
+            if not math.isfinite(r):
+                raise self.not_finite("reward", action)
+            if terminated[i] or truncated[i]:
+                if self.lean:
+                    obs[i] = self.lean[i].reset()[0]
+                else:
+                    next_obs[i] = self.info["final_obs"][i]
+                if not np.isfinite(obs[i]).all():
+                    raise self.not_finite("observation", action)
+                self.log({"charts/episodic_return": self.returns[i], "charts/episodic_length": self.lengths[i]})
+                self.recent.append(self.returns[i])
+                self.returns[i], self.lengths[i] = 0.0, 0
+        if obs.dtype.kind == "f" and np.count_nonzero(np.isfinite(next_obs)) < obs.size:  # faster than all()
+            raise self.not_finite("observation", action)
+        return next_obs, reward, terminated, truncated, obs
+
+    def not_finite(self, what: str, action: np.ndarray) -> UserError:
+        if not np.isfinite(action).all():
+            return UserError(f"Training diverged: NaN in the action at step {self.count}. Lower the learning rate.")
+        return UserError(f"The env gave a NaN or infinite {what} at step {self.count}. Fix it, then --resume.")
+
+
+def evaluate(agent: Agent, args: Args, video: Path | None = None) -> list[float]:
+    """Greedy returns on a new env with fixed seeds. Training's random state is left as it was."""
+    state, returns = random_state(args.device), [0.0] * args.eval_episodes
+    seed_everything(0)
+    env = make_env(args, render_mode="rgb_array") if video else make_env(args)
+    if video:
+        env = gym.wrappers.RecordVideo(env, str(video), episode_trigger=lambda episode: episode == 0)
+    agent.eval()
+    with env:
+        for episode in range(args.eval_episodes):
+            policy, (obs, _) = agent.greedy(), env.reset(seed=1_000_000 + episode)
+            for _step in range(args.eval_max_steps):
+                obs, reward, terminated, truncated, _ = env.step(policy(obs[None])[0])
+                returns[episode] += float(reward)
+                if terminated or truncated:
+                    break
+    agent.train()
+    set_random_state(state, args.device)
+    return returns
+
+
+class Run(contextlib.ExitStack):
+    """A run's envs, folder, log, checkpoints and signals."""
+
+    FORMAT = 1
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.args, self.began, self.updates, self.signal = args, time.time(), 0, 0
+        self.stats: dict[str, Any] = {}
+        self.wandb: Any = None
+        self.group = re.sub(r"[^\w.+-]", "_", f"{args.env_id}__{args.exp_name}-{mode(args)}")
+        self.name = f"{self.group}__{args.seed}__{int(self.began * 1000)}"
+        self.dir = Path(args.run_dir or f"runs/{self.name}")
+        prepare_machine(args)
+        seed_everything(args.seed)
+        self.envs = Envs(args, self.log)
+        self.callback(self.envs.vector.close)
+
+    def start(self, **parts: Any) -> np.ndarray:
+        """Open the run folder, restore `parts` if it holds a checkpoint, and return the first observations."""
+        args, self.parts = self.args, parts
+        if args.capture_video:
+            mend = "Run pip install moviepy pygame-ce. Headless MuJoCo also needs MUJOCO_GL=egl."
+            with explain("Can't film", mend), tempfile.TemporaryDirectory() as folder:  # fail now, not at the end
+                evaluate(parts["agent"], dataclasses.replace(args, eval_episodes=1, eval_max_steps=2), Path(folder))
+        with explain(f"Can't use {self.dir}", "Choose a --run-dir that is writable and not in use."):
+            self.dir.mkdir(parents=True, exist_ok=True)
+            self.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
+        if not args.resume and any((self.dir / f).exists() for f in ("config.json", "metrics.jsonl", "checkpoint.pt")):
+            raise UserError(f"{self.dir} already holds a run. Add --resume, or choose another --run-dir.")
+        old, config = read_config(self.dir), json.loads(json.dumps(dataclasses.asdict(args), default=repr))
+        if changed := [f"{flag(k)} was {old[k]}" for k in hyperparameters(args) if old.get(k, config[k]) != config[k]]:
+            raise UserError(f"Can't resume: {', '.join(changed)}. Keep the old values, or choose another --run-dir.")
+        log_bytes = self.load() if (self.dir / "checkpoint.pt").exists() else 0
+        config |= {"mode": mode(args), "run_name": old.get("run_name", self.name), "wandb_id": old.get("wandb_id")}
+        config |= {f"{m.__name__}_version": str(m.__version__) for m in (torch, gym, np)}
+        if args.track:
+            self.track(config)
+        write_atomically(self.dir / "config.json", lambda f: f.write(json.dumps(config, indent=1).encode()))
+        write_atomically(self.dir / "script.py", lambda f: f.write(SOURCE))
+        if self.wandb:
+            self.wandb.save(self.dir / "script.py", base_path=self.dir, policy="now")
+        self.file = self.enter_context((self.dir / "metrics.jsonl").open("ab", buffering=0))
+        self.file.truncate(min(log_bytes, self.file.tell()))  # rows after the checkpoint are about to be redone
+        with contextlib.suppress(ValueError):  # only the main thread may handle signals
+            for number in (signal.SIGINT, signal.SIGTERM):
+                previous = signal.signal(number, lambda number, _: setattr(self, "signal", number))
+                self.callback(signal.signal, number, previous)
+        print(f"{self.dir}: {mode(args)} on {args.device}, from step {self.envs.count}", flush=True)
+        if args.compile:
+            print("The first update compiles: up to a minute, or seconds once cached.", flush=True)
+        return self.envs.vector.reset(seed=(1000 * args.seed + self.envs.count) % 2**31)[0]
+
+    def track(self, config: dict[str, Any]) -> None:
+        args, mend = self.args, "Run wandb login, or set WANDB_MODE=offline."
+        with explain("wandb can't start", mend):
+            import wandb
+
+            self.wandb = wandb.init(
+                project=args.wandb_project_name, entity=args.wandb_entity, group=args.wandb_group or self.group,
+                name=config["run_name"], id=config["wandb_id"], resume="allow", dir=self.dir,
+            )  # fmt: skip
+        self.push(lambda _, error, __: self.wandb.finish(exit_code=int(isinstance(error, Exception))))
+        config["wandb_id"] = self.wandb.id
+        self.wandb.config.update(config, allow_val_change=True)
+        self.wandb.define_metric("*", step_metric="global_step")  # wandb's own step can't go back after a resume
+
+    def steps(self) -> Iterator[int]:
+        """Yields the env step count until training is over. Logs, evaluates and saves between iterations."""
+        args, envs = self.args, self.envs
+        bar = self.enter_context(tqdm(total=args.total_timesteps, initial=envs.count, unit=" steps", disable=None))
+        self.last_report = envs.count, time.time()
+        chores = [
+            (args.log_every, lambda: self.report(bar)),
+            (args.eval_every, self.evaluate),
+            (args.save_every, self.save),
+        ]
+        while (step := envs.count) < args.total_timesteps:
+            yield step
+            bar.update(envs.count - step)
+            if envs.count >= args.total_timesteps:
+                self.report(bar)
+                try:
+                    self.evaluate()
+                finally:
+                    self.save()
+            elif self.signal:
+                self.save()
+                tqdm.write(f"Saved at step {envs.count}. Continue with --run-dir {self.dir} --resume")
+                raise SystemExit(128 + self.signal)
+            else:
+                for every, chore in chores:
+                    if every and envs.count // every > step // every:
+                        chore()
+
+    def log(self, row: dict[str, float]) -> None:
+        row = {"global_step": self.envs.count, "charts/wall_time": round(time.time() - self.began, 3), **row}
+        line = json.dumps(row).encode() + b"\n"
+        with explain("Can't write the log", "Free some disk space, then --resume."):
+            if (written := self.file.write(line)) < len(line):  # one unbuffered write, so a kill can't tear a row
+                self.file.truncate(self.file.tell() - written)
+                raise OSError("the disk is full")
+        if self.wandb:
+            self.wandb.log(row)
+
+    def checked_stats(self, *tensors: Tensor) -> dict[str, float]:
+        stats = {name if "/" in name else f"losses/{name}": float(value) for name, value in self.stats.items()}
+        if not all(map(math.isfinite, stats.values())) or any(x.isnan().any() for x in tensors):
+            steps = f"between steps {self.last_report[0]} and {self.envs.count}"
+            raise UserError(f"Training diverged: NaN in the loss or weights {steps}. Lower the learning rate.")
+        return stats
+
+    def report(self, bar: tqdm) -> None:
+        step, total, recent = self.envs.count, self.args.total_timesteps, self.envs.recent
+        stats = self.checked_stats()
+        sps = (step - self.last_report[0]) / max(time.time() - self.last_report[1], 1e-9)
+        self.log(stats | {"charts/SPS": sps})
+        self.last_report = step, time.time()
+        text = f"return {np.mean(recent):.1f}" if recent else "no episode yet"
+        if bar.disable:
+            left = tqdm.format_interval(max(total - step, 0) / sps)
+            print(f"step {step}/{total}  {sps:.0f} steps/s  {text}  {left} left", flush=True)
+        else:
+            bar.set_postfix_str(text)
+
+    def evaluate(self) -> None:
+        if not self.args.eval_episodes:
+            return
+        video = self.dir / "videos" / f"step-{self.envs.count}" if self.args.capture_video else None
+        returns = evaluate(self.parts["agent"], self.args, video)
+        self.log({"eval/return_mean": float(np.mean(returns)), "eval/return_std": float(np.std(returns))})
+        tqdm.write(f"step {self.envs.count}: greedy return {np.mean(returns):.1f} +/- {np.std(returns):.1f}")
+        if video and self.wandb:
+            clip = sys.modules["wandb"].Video(str(next(video.glob("*.mp4"))), format="mp4")
+            self.wandb.log({"global_step": self.envs.count, "eval/video": clip})
+
+    def save(self) -> None:
+        self.checked_stats(*self.parts["agent"].state_dict().values())  # never replace a good checkpoint with NaNs
+        os.fsync(self.file.fileno())
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        state |= {"format": self.FORMAT, "global_step": self.envs.count, "updates": self.updates}
+        state |= {"wall_time": time.time() - self.began, "log_bytes": os.fstat(self.file.fileno()).st_size}
+        state |= {"random": random_state(self.args.device)}
+        write_atomically(self.dir / "checkpoint.pt", lambda f: torch.save(state, f))
+
+    def load(self) -> int:
+        state = read_checkpoint(self.dir)
+        with explain("The checkpoint doesn't fit this script", f"Resume with {self.dir / 'script.py'}."):
+            for name, part in self.parts.items():
+                part.load_state_dict(state[name])
+        self.envs.count, self.updates = state["global_step"], state["updates"]
+        self.began -= state["wall_time"]
+        set_random_state(state["random"], self.args.device)
+        if self.envs.count >= self.args.total_timesteps:
+            print(f"This run finished at step {self.envs.count}. Raise --total-timesteps to extend it.")
+        return state["log_bytes"]
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    if not (folder / "config.json").exists() and not (folder / "checkpoint.pt").exists():
+        return {}
+    with explain(f"Can't read {folder / 'config.json'}", "Restore it, or choose another --run-dir."):
+        return json.loads((folder / "config.json").read_bytes())
+
+
+def read_checkpoint(folder: Path) -> dict[str, Any]:
+    with explain(f"Can't read {folder / 'checkpoint.pt'}", "Restore it, or choose another --run-dir."):
+        with zipfile.ZipFile(folder / "checkpoint.pt") as archive:
+            if archive.testzip():  # torch.load skips the checksums
+                raise ValueError("it is damaged")
+        state = torch.load(folder / "checkpoint.pt", map_location="cpu", weights_only=True, mmap=True)
+        if state["format"] > Run.FORMAT:
+            raise UserError(f"{folder} has checkpoint format {state['format']}. Open it with a newer script.")
+    return state
+
+
+def write_atomically(path: Path, write: Callable[[Any], Any]) -> None:
+    partial = path.with_suffix(".partial")
+    try:
+        with explain(f"Can't write {path}", "Free some disk space, then --resume."), open(partial, "wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:
+    """torch.empty, refused now if it can't fit: Linux would grant it, then kill the run as it fills."""
+    size = math.prod(shape) * dtype.itemsize
+    with explain(f"The buffer needs {size / 1e9:.1f} GB", "Lower --buffer-size (for PPO, --num-steps or --num-envs)."):
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+        if device == "cpu" and size > memory:
+            raise MemoryError(f"this machine has {memory / 1e9:.1f} GB")
+        return torch.empty(shape, dtype=dtype, device=device)
+
+
+def filled(tensor: Tensor, count: int) -> Tensor:
+    return torch.from_numpy(tensor[:count].cpu().numpy())  # torch.save would write a plain slice's whole storage
+
+
+def seed_everything(seed: int) -> None:
+    for seeder in (random.seed, np.random.seed, torch.manual_seed):
+        seeder(seed)
+
+
+def random_state(device: str) -> dict[str, Any]:
+    numpy = [x.tolist() if isinstance(x, np.ndarray) else x for x in np.random.get_state()]
+    state = {"python": random.getstate(), "numpy": tuple(numpy), "torch": {"cpu": torch.get_rng_state()}}
+    if hasattr(module := getattr(torch, kind := torch.device(device).type, None), "get_rng_state"):
+        state["torch"][kind] = module.get_rng_state(device)  # type: ignore[index, union-attr]
+    return state
+
+
+def set_random_state(state: dict[str, Any], device: str) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"]["cpu"])
+    if (kind := torch.device(device).type) != "cpu" and kind in state["torch"]:
+        getattr(torch, kind).set_rng_state(state["torch"][kind], device)
+
+
+def prepare_machine(args: Args) -> None:
+    with explain(f"Can't use --device {args.device}", "Use --device cpu, or install a torch built for that device."):
+        torch.zeros(1, device=args.device)
+    if args.cudagraphs and not (args.device.startswith("cuda") and torch.cuda.is_available()):
+        raise UserError("--cudagraphs needs a CUDA GPU. Add --device cuda, or drop --cudagraphs.")
+    if args.device.startswith("cuda:"):
+        torch.cuda.set_device(args.device)  # streams and graphs belong to the current device
+    if args.compile:
+        compiler = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
+        if not shutil.which(compiler):
+            raise UserError(f"--compile needs a C++ compiler and can't find {compiler}. Install it, or set CXX.")
+        torch.compiler.reset()  # earlier runs in this process would count towards the recompile limit
+    torch.set_num_threads(args.num_threads)
+    threadpoolctl.threadpool_limits(args.num_threads)
+    if args.keep_heap and sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(-1, 256 << 20)  # SPEED: M_TRIM_THRESHOLD and M_MMAP_THRESHOLD. By default glibc returns an
+        libc.mallopt(-3, 32 << 20)  # update's temporaries to the kernel, and the next update faults them back in.
+
+
+class UserError(Exception):
+    """A cause and its mend, which the command line shows without a traceback."""
+
+
+@contextlib.contextmanager
+def explain(problem: str, mend: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{problem}: {' '.join(str(error).split())[:300] or repr(error)}\n{mend}") from error
+
+
+def unsupported(space: gym.Space) -> UserError:
+    takers = {
+        gym.spaces.Box: "sac_fast.py, td3_fast.py or ppo_fast.py",
+        gym.spaces.Discrete: "dqn_fast.py or ppo_fast.py",
+    }
+    mend = takers.get(type(space), "ppo_fast.py, after mapping it to Discrete or Box with TransformAction in make_env")
+    return UserError(f"This script can't act in {space}. Use {mend}.")
+
+
+SOURCE = Path(__file__).read_bytes()
+ON_BY_DEFAULT = ("lerp", "batched_values", "fused_adam", "lean_envs", "keep_heap", "channels_last")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def hyperparameters(args: Any) -> list[str]:
+    """The fields that a resume must keep: those above the speed switches, except the run's length."""
+    names = [field.name for field in dataclasses.fields(args)]
+    return [name for name in names[: names.index("baseline")] if name != "total_timesteps"]
+
+
+def switch_defaults(args: Args) -> dict[str, bool]:
+    defaults = {name: not args.baseline for name in ON_BY_DEFAULT if hasattr(args, name)}
+    defaults["fused_adam"] |= args.cudagraphs
+    defaults["few_guards"] = args.compile and not args.baseline
+    return defaults | {"numpy_policy": defaults["few_guards"] and args.device == "cpu" and not args.cudagraphs}
+
+
+def mode(args: Args) -> str:
+    """The switches as they would be typed: eager, compile, baseline+lerp, compile+no_lerp."""
+    words = [name for name in ("baseline", "compile", "cudagraphs") if getattr(args, name)]
+    words += ["no_" * on + name for name, on in switch_defaults(args).items() if getattr(args, name) != on]
+    return "+".join(words) or "eager"
+
+
+def settle(args: Args, counts: str, fractions: str) -> None:
+    """Fill in the switches that weren't named, and check every number's range."""
+    for name, on in switch_defaults(args).items():
+        setattr(args, name, on if getattr(args, name) is None else getattr(args, name))
+    counts += " total_timesteps num_envs hidden_sizes num_threads eval_max_steps"
+    for name, value in vars(args).items():
+        low, high = (
+            int(name in counts.split()),
+            1 if name in fractions.split() else 2**32 - 1 if name == "seed" else 1e15,
+        )
+        for x in value if isinstance(value, tuple) else [value]:
+            if isinstance(x, int | float) and not low <= x <= high:
+                raise UserError(f"{flag(name)} is {x}. Choose a value from {low} to {high:.10g}.")
+    for wrong, message in [
+        (args.resume and not args.run_dir, "--resume needs the run's folder. Add --run-dir."),
+        (args.numpy_policy and args.device != "cpu", "--numpy-policy reads weights on the CPU. Drop it, or --device."),
+        (args.cudagraphs and not args.fused_adam, "--cudagraphs can only capture fused Adam. Drop --no-fused-adam."),
+        (args.capture_video and not args.eval_episodes, "--capture-video films evaluations. Raise --eval-episodes."),
+    ]:
+        if wrong:
+            raise UserError(message)
+
+
+def parse_args(argv: list[str]) -> Args:
+    """tyro, after respelling what people and wandb sweeps write: 1e6, --flag, --no-flag, --flag=false, [64, 64]."""
+    types = {flag(field.name): str(field.type) for field in dataclasses.fields(Args)}
+    words, kind, extra = [], "", dict[str, Any]()
+    for word in [part for arg in argv for part in (arg.split("=", 1) if arg.startswith("--") else [arg])]:
+        if word.startswith("--") or word == "-h":
+            name = word.replace("_", "-").replace("--no-", "--")
+            kind = types.get(name, "")
+            words += (
+                [name, str(word[:5] not in ("--no-", "--no_"))] if "bool" in kind else [] if "dict" in kind else [word]
+            )
+        elif "bool" in kind:
+            words[-1] = {"1": "True", "0": "False"}.get(word, word.capitalize())
+        elif "dict" in kind:
+            with explain("Can't read --env-kwargs", """Write it as JSON: --env-kwargs '{"name": 1.5}'."""):
+                extra["env_kwargs"] = dict(literal_eval(word) if re.search("'|True|False", word) else json.loads(word))
+        elif "int" in kind and re.fullmatch(r"[\[(]?(\d[\d_]*(\.\d*)?([eE]\+?\d\d?)?(, ?| |[\])]|$))+", word):
+            words += [str(float(x)).removesuffix(".0") for x in re.findall(r"[^\[(, )\]]+", word)]
+        else:
+            words.append(word)
+    args = tyro.cli(Args, args=words, description=__doc__, config=(tyro.conf.FlagConversionOff,))
+    if args.resume:  # flags that aren't typed again keep their saved values, except the speed switches and the device
+        names, typed = list(vars(args)), {word.replace("_", "-") for word in words}
+        kept = names[: names.index("baseline")] + names[names.index("resume") + 1 :]
+        old = {k: v for k, v in read_config(Path(str(args.run_dir))).items() if k in kept and flag(k) not in typed}
+        extra = {k: tuple(v) if isinstance(v, list) else v for k, v in old.items()} | extra
+    return dataclasses.replace(args, **extra)
+
+
+def main() -> None:
+    try:
+        train(parse_args(sys.argv[1:]))
+    except UserError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""Steady steps a second of the baseline, each switch alone, and all together, in fresh processes that take turns."""
+
+import dataclasses
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from bench import output, race, scripts
+
+
+@dataclasses.dataclass
+class Options:
+    scripts: Annotated[tuple[str, ...], tyro.conf.Positional] = scripts.CORE  # paths, or names such as sac
+    each: bool = True  # time each switch alone too
+    rounds: int = 3  # timed windows per mode
+    seconds: float = 1.0  # least length of a window
+    cores: int = 1  # cores that every run is pinned to; 0 for no pinning
+    device: str = "cpu"
+    track: bool = False  # log the runs to one wandb group; they then run one after another
+    out: Path = Path("results/ablate.json")  # the chart goes beside it
+
+
+def measure(script: str, options: Options, flags: list[str], group: str) -> list[output.Row]:
+    module = scripts.load(script)
+    scripts.parse(module, flags)  # refuse bad flags before any process starts
+    best = "compile+cudagraphs" if options.device.startswith("cuda") else "compile"
+    modes = ["baseline"]
+    if options.each:
+        modes += [f"baseline+{name}" for name in scripts.eager_switches(module, options.device)]
+        modes += ["baseline+compile", "baseline+compile+few_guards"] + ["baseline+cudagraphs"] * (best != "compile")
+        modes += ["eager"]
+    flags = [*flags, "--device", options.device]
+    tracking = ["--track", "--wandb-group", group] * options.track
+    with tempfile.TemporaryDirectory() as cache:
+        cold = race.Contestant(race.script_job(script, *flags, *scripts.mode_flags(best)), options.cores, cache)
+        cold.close()
+        jobs = {m: race.script_job(script, *flags, *scripts.mode_flags(m), *tracking) for m in [*modes, best]}
+        field = race.race(jobs, options.rounds, options.seconds, options.cores, cache, turns=not options.track)
+    base, rows = field["baseline"], []
+    for mode, run in field.items():
+        row = {"script": scripts.find(script).stem, "mode": mode, "steps/s": run.sps, "range": run.spread}
+        rows.append(row | {"ratio": run.over(base), "peak MB": run.peak_mb, "_rates": run.rates})
+    gain = 1 / base.sps - 1 / field[best].sps  # seconds saved per step
+    for cache_state, run in (("cold", cold), ("warm", field[best])):
+        compiling = run.startup - base.startup
+        rows[-1][f"{cache_state} start s"] = run.startup
+        rows[-1][f"{cache_state} compile s"] = compiling
+        rows[-1][f"{cache_state} pays at step"] = round(max(compiling, 0) / gain) if gain > 0 else "never"
+    return rows
+
+
+def main(options: Options, flags: list[str]) -> None:
+    race.require(options.device)
+    group, rows = f"ablate-{int(time.time())}", []
+    for script in options.scripts:
+        rows += measure(script, options, flags, group)
+        write(rows, options)
+    timing = [key for key in rows[-1] if key.startswith(("cold", "warm"))]
+    print(output.table([{k: v for k, v in row.items() if k not in timing} for row in rows]), end="\n\n")
+    print(output.table([{k: row[k] for k in ("script", *timing)} for row in rows if timing[0] in row]))
+
+
+def write(rows: list[output.Row], options: Options) -> None:
+    output.write_json(options.out, options.device, rows=rows)
+    try:
+        from bench import plots
+    except ModuleNotFoundError:
+        return print("No chart: it needs matplotlib. Run pip install '.[bench]' in the checkout.")
+    plots.ablation(rows, output.machine(options.device), options.out.with_suffix(".png"))
