@@ -131,7 +131,7 @@ def make_env(args: Args, **kwargs: Any) -> gym.Env:
         env = gym_make(args, **kwargs)
     if not isinstance(env.action_space, gym.spaces.Discrete):
         raise unsupported(env.action_space)
-    shape = env.observation_space.shape or ()
+    shape: tuple[int, ...] = env.observation_space.shape or ()
     if env.observation_space.dtype != np.uint8 or len(shape) not in (2, 3) or sorted(shape)[-2] < 36:
         raise UserError(f"Images must be uint8 and at least 36x36, not {env.observation_space}. Convert them first.")
     if len(shape) == 3 and shape[2] < shape[0]:  # channels last
@@ -171,7 +171,7 @@ def mlp(*sizes: int) -> nn.Sequential:
     layers: list[nn.Module] = []
     for n_in, n_out in itertools.pairwise(sizes[:-1]):
         layers += [nn.Linear(n_in, n_out), nn.ReLU()]
-    return nn.Sequential(*layers, nn.Linear(*sizes[-2:]))
+    return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
 
 
 class Encoder(nn.Module):
@@ -245,7 +245,8 @@ def epsilon_at(step: int, args: Args) -> float:
 
 @torch.no_grad()
 def polyak(online: nn.Module, target: nn.Module, args: Args) -> None:
-    sources, targets = list(online.parameters()), list(target.parameters())
+    sources: list[Tensor] = list(online.parameters())
+    targets: list[Tensor] = list(target.parameters())
     if args.lerp:  # SPEED: one in-place pass, no temporaries
         torch._foreach_lerp_(targets, sources, args.tau)
     else:
@@ -559,8 +560,8 @@ class Adapter(gym.Wrapper):
             self.observation_space = gym.spaces.Box(-np.inf, np.inf, env.observation_space.shape)
         self.obs_dtype, self.rescale = self.observation_space.dtype, rescale
         self.space: Any = env.action_space
-        self.first = int(self.space.start) if isinstance(self.space, gym.spaces.Discrete) else None
-        if self.first is not None:
+        self.first = int(self.space.start) if hasattr(self.space, "start") else None
+        if self.first is not None:  # Discrete
             self.action_space = gym.spaces.Discrete(int(self.space.n))
             return
         self.action_space = gym.spaces.Box(-1, 1, (self.space.low.size,))
@@ -602,7 +603,8 @@ class Envs:
 
     def __init__(self, args: Args, log: Callable[[dict[str, float]], None]) -> None:
         self.vector, self.log, self.count = make_envs(args), log, 0
-        self.obs_space, self.action_space = self.vector.single_observation_space, self.vector.single_action_space
+        self.obs_space: Any = self.vector.single_observation_space
+        self.action_space: Any = self.vector.single_action_space
         self.lean = self.vector.envs if args.lean_envs and isinstance(self.vector, gym.vector.SyncVectorEnv) else []
         self.returns, self.lengths = [0.0] * args.num_envs, [0] * args.num_envs
         self.recent: deque[float] = deque(maxlen=20)

@@ -121,13 +121,13 @@ def mlp(*sizes: int) -> nn.Sequential:
     layers: list[nn.Module] = []
     for n_in, n_out in itertools.pairwise(sizes[:-1]):
         layers += [nn.Linear(n_in, n_out), nn.ReLU()]
-    return nn.Sequential(*layers, nn.Linear(*sizes[-2:]))
+    return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
 
 
 class QNetwork(nn.Module):
-    def __init__(self, obs_dim: int, num_actions: int, hidden_sizes: tuple[int, ...]) -> None:
+    def __init__(self, args: Args, obs_dim: int, num_actions: int) -> None:
         super().__init__()
-        self.net = mlp(obs_dim, *hidden_sizes, num_actions)
+        self.net = mlp(obs_dim, *args.hidden_sizes, num_actions)
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.net(obs)  # [B, A]
@@ -137,7 +137,7 @@ class Agent(nn.Module):
     def __init__(self, args: Args, obs_space: Any, action_space: Any) -> None:
         super().__init__()
         self.args, self.num_actions = args, int(action_space.n)
-        self.q = QNetwork(obs_space.shape[0], self.num_actions, args.hidden_sizes)
+        self.q = QNetwork(args, obs_space.shape[0], self.num_actions)
         self.target_q = copy.deepcopy(self.q).requires_grad_(False)
         self.optimizer = Adam(args, self.q.parameters(), args.learning_rate)
 
@@ -174,7 +174,8 @@ def epsilon_at(step: int, args: Args) -> float:
 
 @torch.no_grad()
 def polyak(online: nn.Module, target: nn.Module, args: Args) -> None:
-    sources, targets = list(online.parameters()), list(target.parameters())
+    sources: list[Tensor] = list(online.parameters())
+    targets: list[Tensor] = list(target.parameters())
     if args.lerp:  # SPEED: one in-place pass, no temporaries
         torch._foreach_lerp_(targets, sources, args.tau)
     else:
@@ -470,8 +471,8 @@ class Adapter(gym.Wrapper):
             self.observation_space = gym.spaces.Box(-np.inf, np.inf, env.observation_space.shape)
         self.obs_dtype, self.rescale = self.observation_space.dtype, rescale
         self.space: Any = env.action_space
-        self.first = int(self.space.start) if isinstance(self.space, gym.spaces.Discrete) else None
-        if self.first is not None:
+        self.first = int(self.space.start) if hasattr(self.space, "start") else None
+        if self.first is not None:  # Discrete
             self.action_space = gym.spaces.Discrete(int(self.space.n))
             return
         self.action_space = gym.spaces.Box(-1, 1, (self.space.low.size,))
@@ -513,7 +514,8 @@ class Envs:
 
     def __init__(self, args: Args, log: Callable[[dict[str, float]], None]) -> None:
         self.vector, self.log, self.count = make_envs(args), log, 0
-        self.obs_space, self.action_space = self.vector.single_observation_space, self.vector.single_action_space
+        self.obs_space: Any = self.vector.single_observation_space
+        self.action_space: Any = self.vector.single_action_space
         self.lean = self.vector.envs if args.lean_envs and isinstance(self.vector, gym.vector.SyncVectorEnv) else []
         self.returns, self.lengths = [0.0] * args.num_envs, [0] * args.num_envs
         self.recent: deque[float] = deque(maxlen=20)

@@ -123,13 +123,13 @@ def mlp(*sizes: int) -> nn.Sequential:
     layers: list[nn.Module] = []
     for n_in, n_out in itertools.pairwise(sizes[:-1]):
         layers += [nn.Linear(n_in, n_out), nn.ReLU()]
-    return nn.Sequential(*layers, nn.Linear(*sizes[-2:]))
+    return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
 
 
 class Actor(nn.Module):
-    def __init__(self, obs_dim: int, action_dim: int, hidden_sizes: tuple[int, ...]) -> None:
+    def __init__(self, args: Args, obs_dim: int, action_dim: int) -> None:
         super().__init__()
-        self.net = mlp(obs_dim, *hidden_sizes, 2 * action_dim)
+        self.net = mlp(obs_dim, *args.hidden_sizes, 2 * action_dim)
 
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = self.net(obs).chunk(2, dim=-1)  # [B, A] each
@@ -149,9 +149,9 @@ def tanh_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor,
 
 
 class QNetwork(nn.Module):
-    def __init__(self, obs_dim: int, action_dim: int, hidden_sizes: tuple[int, ...]) -> None:
+    def __init__(self, args: Args, obs_dim: int, action_dim: int) -> None:
         super().__init__()
-        self.net = mlp(obs_dim + action_dim, *hidden_sizes, 1)
+        self.net = mlp(obs_dim + action_dim, *args.hidden_sizes, 1)
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
         return self.net(torch.cat([obs, action], dim=-1)).squeeze(-1)  # [B]
@@ -163,7 +163,7 @@ class Critics(nn.Module):
     def __init__(self, args: Args, obs_dim: int, action_dim: int) -> None:
         super().__init__()
         self.args = args
-        self.net, twin = (QNetwork(obs_dim, action_dim, args.hidden_sizes) for _ in range(2))
+        self.net, twin = (QNetwork(args, obs_dim, action_dim) for _ in range(2))
         for first, second in zip(self.net.state_dict(keep_vars=True).values(), twin.state_dict().values()):
             first.data = torch.stack([first.data, second])
             if args.batched_values and first.ndim == 3:  # store matrices as bmm lays out their gradients
@@ -171,13 +171,10 @@ class Critics(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         """Each critic's values, [2, B]."""
+        weights, call = self.weights(), functools.partial(torch.func.functional_call, self.net)
         if self.args.batched_values:  # SPEED: one batched matmul per layer serves both critics
-            call = functools.partial(torch.func.functional_call, self.net)
-            return torch.vmap(call, in_dims=(0, None), randomness="different")(self.weights(), inputs)
-        return torch.stack([self.one(i, *inputs) for i in range(2)])
-
-    def one(self, i: int, *inputs: Tensor) -> Tensor:
-        return torch.func.functional_call(self.net, {name: w[i] for name, w in self.weights().items()}, inputs)
+            return torch.vmap(call, in_dims=(0, None), randomness="different")(weights, inputs)
+        return torch.stack([call({name: w[i] for name, w in weights.items()}, inputs) for i in range(2)])
 
     def weights(self) -> dict[str, Tensor]:
         return dict(self.net.named_parameters()) | dict(self.net.named_buffers())
@@ -187,7 +184,7 @@ class Agent(nn.Module):
     def __init__(self, args: Args, obs_space: Any, action_space: Any) -> None:
         super().__init__()
         self.args, self.action_dim = args, action_space.shape[0]
-        self.actor = Actor(obs_space.shape[0], self.action_dim, args.hidden_sizes)
+        self.actor = Actor(args, obs_space.shape[0], self.action_dim)
         self.critics = Critics(args, obs_space.shape[0], self.action_dim)
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.tensor(1.0 if args.autotune else args.alpha).log())
@@ -239,7 +236,8 @@ class Agent(nn.Module):
 
 @torch.no_grad()
 def polyak(online: nn.Module, target: nn.Module, args: Args) -> None:
-    sources, targets = list(online.parameters()), list(target.parameters())
+    sources: list[Tensor] = list(online.parameters())
+    targets: list[Tensor] = list(target.parameters())
     if args.lerp:  # SPEED: one in-place pass, no temporaries
         torch._foreach_lerp_(targets, sources, args.tau)
     else:
@@ -534,8 +532,8 @@ class Adapter(gym.Wrapper):
             self.observation_space = gym.spaces.Box(-np.inf, np.inf, env.observation_space.shape)
         self.obs_dtype, self.rescale = self.observation_space.dtype, rescale
         self.space: Any = env.action_space
-        self.first = int(self.space.start) if isinstance(self.space, gym.spaces.Discrete) else None
-        if self.first is not None:
+        self.first = int(self.space.start) if hasattr(self.space, "start") else None
+        if self.first is not None:  # Discrete
             self.action_space = gym.spaces.Discrete(int(self.space.n))
             return
         self.action_space = gym.spaces.Box(-1, 1, (self.space.low.size,))
@@ -577,7 +575,8 @@ class Envs:
 
     def __init__(self, args: Args, log: Callable[[dict[str, float]], None]) -> None:
         self.vector, self.log, self.count = make_envs(args), log, 0
-        self.obs_space, self.action_space = self.vector.single_observation_space, self.vector.single_action_space
+        self.obs_space: Any = self.vector.single_observation_space
+        self.action_space: Any = self.vector.single_action_space
         self.lean = self.vector.envs if args.lean_envs and isinstance(self.vector, gym.vector.SyncVectorEnv) else []
         self.returns, self.lengths = [0.0] * args.num_envs, [0] * args.num_envs
         self.recent: deque[float] = deque(maxlen=20)

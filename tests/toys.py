@@ -1,0 +1,97 @@
+"""Environments whose right answers can be worked out by hand."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+FLOAT_MAX = float(np.finfo(np.float32).max)
+ACTIONS = {
+    "discrete": spaces.Discrete(3),
+    "offset": spaces.Discrete(3, start=-1),
+    "multi": spaces.MultiDiscrete([2, 3]),
+    "box": spaces.Box(-1, 1, (2,)),
+    "uneven": spaces.Box(np.float32([0, -10]), np.float32([1, 10])),
+    "float64": spaces.Box(-0.1, 0.1, (2,), np.float64),
+    "float16": spaces.Box(-0.5, 0.25, (2,), np.float16),
+    "matrix": spaces.Box(2, 3, (2, 3)),
+    "scalar": spaces.Box(0, 1, ()),
+    "integer": spaces.Box(-2, 5, (2,), np.int32),
+    "unbounded": spaces.Box(-np.inf, np.inf, (2,)),
+    "half-bounded": spaces.Box(0, np.inf, (2,)),
+    "huge": spaces.Box(-FLOAT_MAX, FLOAT_MAX, (2,)),
+}
+OBSERVATIONS = {
+    "dict": spaces.Dict(a=spaces.Box(0, 1, (2,)), b=spaces.Dict(c=spaces.Discrete(3))),
+    "tuple": spaces.Tuple([spaces.MultiBinary(2), spaces.MultiDiscrete([2, 3])]),
+    "matrix": spaces.Box(0, 1, (2, 3), np.float64),
+    "scalar": spaces.Box(0, 1, ()),
+    "sequence": spaces.Sequence(spaces.Discrete(2)),
+}
+
+
+class Counter(gym.Env):
+    """The observation is offset + t and the reward 1; the episode ends on reaching t = n. It reuses its array."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
+
+    def __init__(self, n=3, end="truncated", action="discrete", obs=None, offset=0, fault=None, render_mode=None):
+        self.n, self.end, self.kind, self.offset, self.fault, self.render_mode = n, end, obs, offset, fault, render_mode
+        self.action_space, self.steps, self.actions = ACTIONS[action], 0, []
+        shape, dtype = ((36, 36), np.uint8) if obs == "image" else ((1,), np.float64)
+        self.observation_space = OBSERVATIONS.get(obs) or spaces.Box(0, 255 if obs else 1e9, shape, dtype)
+        self.array = np.zeros(shape, dtype)
+
+    def observe(self):
+        if self.kind in OBSERVATIONS:
+            return self.observation_space.sample()
+        self.array[:] = np.nan if self.fault == "observation" and self.steps == 150 else self.offset + self.t
+        return self.array
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.actions.append(action)
+        self.t, self.steps = self.t + 1, self.steps + 1
+        reward = {"reward": np.nan, "overflow": 1e38}.get(self.fault, 1) if self.steps >= 150 else 1
+        over = self.t == self.n
+        return (
+            self.observe(),
+            np.float64(reward),
+            over and self.end != "truncated",
+            over and self.end != "terminated",
+            {},
+        )
+
+    def render(self):
+        return np.full((32, 32, 3), self.t % 256, np.uint8)
+
+
+class Uneven(Counter):
+    """Its episodes last 1, 100, 100, 100... steps."""
+
+    def reset(self, **kwargs):
+        self.n = 100 if self.steps else 1
+        return super().reset(**kwargs)
+
+
+class Masked(gym.Env):
+    observation_space = spaces.Dict(mask=spaces.MultiBinary(4), obs=spaces.Box(0, 1, (2,)))
+    action_space = spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.mask = self.np_random.permutation(np.int8([1, 1, 0, 0]))
+        return {"mask": self.mask, "obs": np.zeros(2, np.float32)}, {}
+
+    def step(self, action):
+        assert self.mask[action], "an illegal action"
+        return self.reset()[0], float(action), False, False, {}
+
+
+gym.register("Counter-v0", Counter, disable_env_checker=True)
+gym.register("Uneven-v0", Uneven, disable_env_checker=True)
+gym.register("Masked-v0", Masked, max_episode_steps=10)
