@@ -85,6 +85,7 @@ class Args:
     fused_adam: bool | None = None  # Adam as one kernel, on only the gradients it needs; on unless --baseline
     lean_envs: bool | None = None  # step the envs without the vector env's bookkeeping; on unless --baseline
     keep_heap: bool | None = None  # stop glibc from handing freed memory back; on unless --baseline
+    onednn: bool | None = None  # matmuls in oneDNN; on for layers of 256 and up on AMD CPUs with AVX-512
     numpy_policy: bool | None = None  # act through NumPy; on with --compile on a CPU
     few_guards: bool | None = None  # skip most of torch.compile's checks before each call; on with --compile
     compile: bool = False  # each gradient step as one torch.compile graph
@@ -588,6 +589,28 @@ class NumpyPolicy:
         return list(map(NumpyPolicy.tensors, x)) if isinstance(x, list) else x
 
 
+def has_onednn(device: str) -> bool:
+    cpu = torch.cpu.get_capabilities()
+    return device == "cpu" and bool(cpu.get("avx512_bf16")) and not cpu.get("amx_bf16")
+
+
+@contextlib.contextmanager
+def onednn_matmuls(device: str) -> Iterator[None]:
+    """SPEED: torch's usual BLAS, MKL, leaves AVX-512 unused on AMD CPUs. oneDNN uses it.
+
+    Allowing bf16 is torch's only way to send it float32 matmuls. Without AMX it computes in float32 all the same.
+    """
+    matmul: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    previous, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+    try:
+        x = torch.full((256, 256), 1 + 2**-20)  # fewer bits would round this to 1
+        if not has_onednn(device) or not torch.equal(x @ torch.eye(256), x):
+            raise UserError("--onednn keeps float32 only on a CPU with AVX-512 BF16 and no AMX. Use --no-onednn.")
+        yield
+    finally:
+        matmul.fp32_precision = previous
+
+
 def gym_make(args: Args, **kwargs: Any) -> gym.Env:
     if ":" in args.env_id and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
@@ -736,6 +759,8 @@ class Run(contextlib.ExitStack):
     def start(self, **parts: Any) -> np.ndarray:
         """Open the run folder, restore `parts` if it holds a checkpoint, and return the first observations."""
         args, self.parts = self.args, parts
+        if args.onednn:
+            self.enter_context(onednn_matmuls(args.device))
         if args.capture_video:
             mend = "Run pip install moviepy pygame-ce. Headless MuJoCo also needs MUJOCO_GL=egl."
             with explain("Can't film", mend), tempfile.TemporaryDirectory() as folder:  # fail now, not at the end
@@ -997,6 +1022,8 @@ def hyperparameters(args: Any) -> list[str]:
 def switch_defaults(args: Args) -> dict[str, bool]:
     defaults = {name: not args.baseline for name in ON_BY_DEFAULT if hasattr(args, name)}
     defaults["fused_adam"] |= args.cudagraphs
+    amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") and has_onednn(args.device)
+    defaults["onednn"] = amd and max(args.hidden_sizes, default=0) >= 256 and not args.baseline  # small ones lose
     defaults["few_guards"] = args.compile and not args.baseline
     return defaults | {"numpy_policy": defaults["few_guards"] and args.device == "cpu" and not args.cudagraphs}
 
