@@ -878,14 +878,14 @@ class Run(contextlib.ExitStack):
                     self.evaluate()
                 finally:
                     self.save()
-            elif self.signal:
+                return
+            for every, chore in chores:
+                if every and envs.count // every > step // every:
+                    chore()
+            if self.signal:
                 self.save()
                 tqdm.write(f"Saved at step {envs.count}. Continue with --run-dir {self.dir} --resume")
                 raise SystemExit(128 + self.signal)
-            else:
-                for every, chore in chores:
-                    if every and envs.count // every > step // every:
-                        chore()
 
     def log(self, row: dict[str, float]) -> None:
         row = {"global_step": self.envs.count, "charts/wall_time": round(time.time() - self.began, 3), **row}
@@ -1136,6 +1136,7 @@ def parse_args(argv: list[str]) -> Args:
         kept = names[: names.index("baseline")] + names[names.index("resume") + 1 :]
         old = {k: v for k, v in read_config(Path(str(args.run_dir))).items() if k in kept and flag(k) not in typed}
         extra = {k: tuple(v) if isinstance(v, list) else v for k, v in old.items()} | extra
+        extra |= {k: None for k in switch_defaults(args) if flag(k) not in typed}  # they may follow a saved value
     return dataclasses.replace(args, **extra)
 
 

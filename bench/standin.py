@@ -92,11 +92,15 @@ def capture(graph: Graph, stream: Any = None) -> Iterator[None]:
 @contextlib.contextmanager
 def fake_cuda(module: Any) -> Iterator[None]:
     """Lets a script's own --cudagraphs code run on a CPU. With --compile, the code to be compiled runs as it is."""
-    prepare, stream, cpu = module.prepare_machine, mock.Mock(), torch.Tensor.cpu
+
+    def cpu(tensor: torch.Tensor) -> torch.Tensor:  # from a GPU it copies
+        return real_cpu(tensor).clone()
+
+    prepare, stream, real_cpu = module.prepare_machine, mock.Mock(), torch.Tensor.cpu
     fakes: dict[str, Any] = {"CUDAGraph": Graph, "graph": capture, "stream": contextlib.nullcontext}
     with (
         mock.patch.multiple(torch.cuda, Stream=lambda: stream, current_stream=lambda: stream, **fakes),
-        mock.patch.object(torch.Tensor, "cpu", lambda tensor: cpu(tensor).clone()),  # from a GPU it copies
+        mock.patch.object(torch.Tensor, "cpu", cpu),
         mock.patch.object(torch, "compile", lambda fn, **_: fn),
         mock.patch.object(module, "prepare_machine", lambda a: prepare(dataclasses.replace(a, cudagraphs=False))),
     ):

@@ -10,7 +10,6 @@ from bench import scripts
 
 CORE = list(scripts.CORE)
 ALL = [*CORE, "ppo_atari", "dqn_atari", "ppo_lstm"]
-ENV = os.environ | {"PYTHONPATH": os.pathsep.join([str(scripts.ROOT), str(scripts.ROOT / "tests")])}
 
 
 def toy(name, env="Counter", **kwargs):
@@ -44,11 +43,11 @@ def command(name, *flags):
 
 
 def launch(name, *flags, env=None, **kwargs):
-    return subprocess.run(command(name, *flags), env=ENV | (env or {}), capture_output=True, text=True, **kwargs)
+    return subprocess.run(command(name, *flags), env=os.environ | (env or {}), capture_output=True, text=True, **kwargs)
 
 
 def benchmark(*words, env=None, **kwargs):
-    env = ENV | {"PYTHON": sys.executable} | (env or {})
+    env = os.environ | (env or {})
     words = [scripts.ROOT / "benchmark.sh", *map(str, words)]
     return subprocess.run(words, env=env, capture_output=True, text=True, **kwargs)
 
@@ -83,3 +82,23 @@ def wait_for(condition, seconds=120):
     while not condition():
         assert time.time() < deadline, "timed out"
         time.sleep(0.05)
+
+
+def wandb_records(run, kind):
+    """The records of one kind in an offline run's file, which is a LevelDB log of protobufs."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, at, parts, records = next(run.glob("*.wandb")).read_bytes(), 7, b"", []
+    while at + 7 <= len(data):
+        size, position = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
+        parts, at = parts + data[at + 7 : at + 7 + size], at + 7 + size
+        if position in (1, 4):  # a whole record, or the last part of one
+            records.append(Record.FromString(parts))
+            parts = b""
+        at += -at % 32768 if -at % 32768 < 7 else 0  # a block's tail is padding
+    return [getattr(record, kind) for record in records if record.HasField(kind)]
+
+
+def wandb_history(run):
+    items = [record.item for record in wandb_records(run, "history")]
+    return [{item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in row} for row in items]

@@ -84,7 +84,7 @@ def test_random_actions_follow_epsilon(tmp_path):
     step = module.Envs.step
     module.Envs.step = lambda envs, action: taken.append(action[0]) or step(envs, action)
     module.Agent.best_action = lambda agent, obs: (0 * obs).argmax(-1)
-    train(module, tmp_path, *toy("dqn"), "--total-timesteps=8000", "--learning-starts=1e9", "--numpy-policy")
+    train(module, tmp_path, *toy("dqn"), "--total-timesteps=16000", "--learning-starts=1e9", "--numpy-policy")
     shares = 1.5 * (np.reshape(taken, (4, -1)) != 0).mean(1)  # a third of the random actions are the greedy one
     assert shares == pytest.approx([0.7625, 0.2875, 0.05, 0.05], abs=0.04)
 

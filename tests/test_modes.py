@@ -46,7 +46,7 @@ PLANTED = {  # the edits, the mode that must notice, and what it must name
     "recompile": (SCHEDULED, "compile", "self.weight"),
     "frozen float": (SCHEDULED, "cudagraphs", "q.net"),
     "Python bound": ([("% self.size", "% min(self.count, len(self.rows))")], "cudagraphs", "q.net"),
-    "rebound": ([("self.size.fill_(min(self.count, capacity))", "self.size = torch.tensor(min(self.count, capacity))")], "cudagraphs", "q.net"),
+    "rebound": ([("self.size.fill_(min(", "self.size = torch.tensor(min(")], "cudagraphs", "q.net"),
     "stray tensor": ([(AGENT, AGENT + "        self.scale = torch.ones(2)\n")], "cudagraphs", "scale would stay"),
 }  # fmt: skip
 for line in (
@@ -71,6 +71,18 @@ def test_critics_with_running_statistics_batch_correctly(tmp_path):
     line = "        self.net = mlp(obs_dim + action_dim, *args.hidden_sizes, 1)\n"
     script = edited("td3", tmp_path, (line, line + "        self.net.insert(0, nn.BatchNorm1d(4))\n"))
     assert faults(script, CASES["td3"][1], "eager", "cudagraphs") == []
+
+
+def test_onednn_keeps_float32_or_is_refused():
+    module, (a, b) = scripts.load("sac"), torch.randn(2, 2, 256, 256)
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    with pytest.raises(module.UserError, match="--no-onednn"), module.onednn_matmuls("cuda"):
+        pass
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
+    if module.has_onednn("cpu"):
+        with module.onednn_matmuls("cpu"):
+            error = (a @ b - a.double() @ b.double()).abs().max()
+        assert error < 2e-4  # bf16 would be off by about 0.2
 
 
 def test_the_private_torch_setting_exists():

@@ -1,5 +1,8 @@
 """Environments whose right answers can be worked out by hand."""
 
+import os
+import time
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -92,6 +95,55 @@ class Masked(gym.Env):
         return self.reset()[0], float(action), False, False, {}
 
 
+class Slow(Counter):
+    """Takes 0.1 s a step until the file `until` exists."""
+
+    def __init__(self, until):
+        super().__init__()
+        self.until = until
+
+    def step(self, action):
+        time.sleep(0 if os.path.exists(self.until) else 0.1)
+        return super().step(action)
+
+
+class Aim(gym.Env):
+    """Two steps. The first action should match the sign shown, but is only paid for, by its miss, after the second."""
+
+    observation_space = spaces.Box(-3, 3, (2,))
+
+    def __init__(self, discrete=False):
+        self.action_space = spaces.Discrete(3, start=-1) if discrete else spaces.Box(-2, 2, ())
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.sign, self.miss = self.np_random.choice([-1, 1]), None
+        return np.float32([self.sign, 0]), {}
+
+    def step(self, action):
+        over = self.miss is not None
+        self.miss = self.miss if over else abs(action - self.sign)
+        return np.float32([0, self.miss]), -self.miss * over, over, False, {}
+
+
+class Noise(gym.Env):
+    """Random frames, some of them black or repeated, in episodes that end or are cut at random."""
+
+    observation_space, action_space = spaces.Box(0, 255, (36, 36, 2), np.uint8), spaces.Discrete(3)
+
+    def frame(self):
+        return self.np_random.integers(self.np_random.choice([1, 256, 256]), size=(36, 36, 2), dtype=np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.frame(), {}
+
+    def step(self, action):
+        return self.frame(), 0.0, *(self.np_random.random(2) < 0.12).tolist(), {}
+
+
+for env in (Slow, Aim, Noise):
+    gym.register(f"{env.__name__}-v0", env, disable_env_checker=True)
 gym.register("Counter-v0", Counter, disable_env_checker=True)
 gym.register("Uneven-v0", Uneven, disable_env_checker=True)
 gym.register("Masked-v0", Masked, max_episode_steps=10)

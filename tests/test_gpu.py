@@ -1,0 +1,67 @@
+"""What only a real GPU can show."""
+
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from helpers import ALL, benchmark, build, checkpoint, launch, toy, train
+from test_modes import CASES
+
+from bench import scripts
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
+CAPTURED = ["--device=cuda", "--compile", "--cudagraphs"]
+
+
+@pytest.mark.parametrize("mode", ["eager", "cudagraphs", "compile", "compile+cudagraphs"])
+@pytest.mark.parametrize("case", CASES)
+def test_each_combination_matches_the_baseline_in_a_fresh_process(case, mode):
+    script, flags = CASES[case]
+    env = {"NVIDIA_TF32_OVERRIDE": "0"}  # cuDNN would round convolutions, differently in each layout
+    result = benchmark("check", script, "--device=cuda", "--updates=64", "--modes", mode, "--", *flags, env=env)
+    assert result.returncode == 0, result.stderr
+
+
+def test_noise_and_replay_indices_differ_between_replays():
+    module, envs, agent = build("sac", *toy("sac"), *CAPTURED)
+    policy = module.fast_policy(agent.cuda().explore, agent.args)
+    assert len(np.unique([policy(np.zeros((1, 1), np.float32)) for _ in range(100)], axis=0)) == 100
+    replay = module.Replay(agent.args, envs.obs_space, envs.action_space)
+    replay.rows.uniform_()
+    replay.size.fill_(1000)
+    sample = module.fast_update(lambda replay: replay.sample(16).reward.sum(), agent.args)
+    assert len({sample(replay).item() for _ in range(100)}) > 95
+
+
+@pytest.mark.parametrize("name", scripts.CORE)
+def test_a_replayed_update_never_waits_for_the_gpu(name, tmp_path):
+    module, syncs = scripts.load(name), []
+    call = module.CudaGraphs.__call__
+
+    def watched(graphs, *inputs):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                return call(graphs, *inputs)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+                syncs.append([w for w in caught if "called a synchronizing" in str(w.message)])
+
+    module.CudaGraphs.__call__ = watched
+    train(module, tmp_path, *toy(name), *CAPTURED, "--total-timesteps=120")
+    assert syncs[-20:] == [[]] * 20
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_resume_under_capture_and_then_without_a_gpu(name, tmp_path):
+    flags = [*toy(name), "--device=cuda", "--cudagraphs", "--resume"]
+    flags += ["--no-anneal-lr"] if "ppo" in name else ["--exploration-fraction=0"] * ("dqn" in name)
+    train(name, "whole", *flags, "--total-timesteps=96")
+    train(name, "parts", *flags)
+    train(name, "parts", *flags, "--total-timesteps=96")
+    whole, parts = (checkpoint(tmp_path / folder)["agent"] for folder in ("whole", "parts"))
+    torch.testing.assert_close(whole, parts, rtol=1e-3, atol=1e-4)
+    result = launch(name, "--run-dir=parts", "--resume", "--total-timesteps=120", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert "from step 96" in result.stdout and result.returncode == 0, result.stderr

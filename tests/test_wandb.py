@@ -1,0 +1,68 @@
+"""Tracking, with the real client offline."""
+
+import json
+
+import pytest
+from helpers import CORE, launch, rows, toy, train, wandb_history, wandb_records
+
+from bench import scripts
+
+TD3 = "qf1_values qf2_values qf1_loss qf2_loss qf_loss actor_loss"
+LOSSES = {
+    "td3": TD3,
+    "sac": f"{TD3} alpha alpha_loss",
+    "dqn": "td_loss q_values",
+    "ppo": "value_loss policy_loss entropy old_approx_kl approx_kl clipfrac explained_variance",
+}
+CHARTS = {"charts/episodic_return", "charts/episodic_length", "charts/SPS", "charts/wall_time"}
+
+
+@pytest.mark.parametrize("name", CORE)
+def test_metric_names_are_cleanrl_s(name, tmp_path):
+    train(name, tmp_path, *toy(name))
+    wanted = {f"losses/{key}" for key in LOSSES[name].split()} | CHARTS | {"eval/return_mean", "eval/return_std"}
+    wanted |= {"charts/learning_rate"} if name == "ppo" else set()
+    assert {key for row in rows(tmp_path) for key in row} >= wanted
+
+
+def test_a_tracked_run_reads_back_and_continues(tmp_path):
+    flags = [*toy("sac"), "--track", "--capture-video", "--resume", "--run-dir=run"]
+    for total in (48, 96):
+        result = launch("sac", *flags, f"--total-timesteps={total}")
+        assert result.returncode == 0, result.stderr
+    first, second = sorted((tmp_path / "run" / "wandb").glob("offline-run-*"))
+    (run,), (resumed,) = wandb_records(first, "run"), wandb_records(second, "run")
+    assert (run.run_id, run.display_name) == (resumed.run_id, resumed.display_name)
+    assert run.run_group == "toys_Counter-v0__sac_fast-eager"
+    assert run.display_name.startswith(f"{run.run_group}__1__")
+    config = {item.key: json.loads(item.value_json) for c in wandb_records(first, "config") for item in c.update}
+    assert config.items() >= {"env_id": "toys:Counter-v0", "exp_name": "sac_fast", "device": "cpu"}.items()
+    assert {"torch_version", "gymnasium_version", "numpy_version"} < config.keys()
+    assert [(m.glob_name, m.step_metric) for m in wandb_records(first, "metric") if m.glob_name] == [
+        ("*", "global_step")
+    ]
+    history = wandb_history(first) + wandb_history(second)
+    logged = [{k: v for k, v in row.items() if k[0] != "_"} for row in history if "charts/wall_time" in row]
+    assert logged == rows(tmp_path / "run")
+    assert (first / "files" / "script.py").read_text() == scripts.find("sac").read_text()
+    assert len(list((tmp_path / "run" / "videos").rglob("*.mp4"))) == 2
+    assert next((first / "files").rglob("*.mp4")).stat().st_size > 0
+
+
+def test_wandb_is_not_imported_without_track():
+    result = launch("dqn", *toy("dqn"), env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert result.returncode == 0
+    assert "gymnasium" in result.stderr and "wandb" not in result.stderr
+
+
+def test_no_login_says_how_to_log_in_or_go_offline(tmp_path, monkeypatch):
+    import wandb
+
+    def init(**_):  # what the client raises with no key and no terminal; the tests never go online
+        raise wandb.errors.UsageError("No API key configured.")
+
+    monkeypatch.setattr(wandb, "init", init)
+    module = scripts.load("dqn")
+    with pytest.raises(module.UserError, match="wandb login, or set WANDB_MODE=offline"):
+        train(module, tmp_path, *toy("dqn"), "--track")
+    train(module, tmp_path, *toy("dqn"))  # the folder is still free
