@@ -405,7 +405,8 @@ def train(args: Args) -> Agent:
     return agent
 
 
-# ======== The algorithm ends here. The rest is the same in every script: first speed, then the run. ========
+# ======== The algorithm ends here. The rest is the same in every script. ========
+# -------- Speed: the optimizer, compiling, CUDA graphs and acting. --------
 
 
 class Adam(nn.Module):
@@ -611,6 +612,9 @@ def onednn_matmuls(device: str) -> Iterator[None]:
         matmul.fp32_precision = previous
 
 
+# -------- Environments and evaluation. --------
+
+
 def gym_make(args: Args, **kwargs: Any) -> gym.Env:
     if ":" in args.env_id and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
@@ -736,6 +740,9 @@ def evaluate(agent: Agent, args: Args, video: Path | None = None) -> list[float]
     agent.train()
     set_random_state(state, args.device)
     return returns
+
+
+# -------- The run: its folder, log, checkpoints and random state. --------
 
 
 class Run(contextlib.ExitStack):
@@ -982,6 +989,9 @@ def prepare_machine(args: Args) -> None:
         libc.mallopt(-3, 32 << 20)  # update's temporaries to the kernel, and the next update faults them back in.
 
 
+# -------- Errors and the command line. --------
+
+
 class UserError(Exception):
     """A cause and its mend, which the command line shows without a traceback."""
 
@@ -1041,10 +1051,8 @@ def settle(args: Args, counts: str, fractions: str) -> None:
         setattr(args, name, on if getattr(args, name) is None else getattr(args, name))
     counts += " total_timesteps num_envs hidden_sizes num_threads eval_max_steps"
     for name, value in vars(args).items():
-        low, high = (
-            int(name in counts.split()),
-            1 if name in fractions.split() else 2**32 - 1 if name == "seed" else 1e15,
-        )
+        low = 1 if name in counts.split() else 0
+        high = 1 if name in fractions.split() else 2**32 - 1 if name == "seed" else 1e15
         for x in value if isinstance(value, tuple) else [value]:
             if isinstance(x, int | float) and not low <= x <= high:
                 raise UserError(f"{flag(name)} is {x}. Choose a value from {low} to {high:.10g}.")
@@ -1066,9 +1074,10 @@ def parse_args(argv: list[str]) -> Args:
         if word.startswith("--") or word == "-h":
             name = word.replace("_", "-").replace("--no-", "--")
             kind = types.get(name, "")
-            words += (
-                [name, str(word[:5] not in ("--no-", "--no_"))] if "bool" in kind else [] if "dict" in kind else [word]
-            )
+            if "bool" in kind:
+                words += [name, str(word[:5] not in ("--no-", "--no_"))]
+            elif "dict" not in kind:
+                words.append(word)
         elif "bool" in kind:
             words[-1] = {"1": "True", "0": "False"}.get(word, word.capitalize())
         elif "dict" in kind:

@@ -167,7 +167,7 @@ def updater(script: str, flags: str, device: str) -> tuple[Any, Any]:
 
 
 def matmul(device: str) -> list[Row]:
-    """The compiled 256x256 update on HalfCheetah-v5, against torch.mm on 256x256 matrices."""
+    """The compiled 256x256 update on HalfCheetah-v5, against torch.mm on 256x256 matrices in the same library."""
     from torch.utils.flop_counter import FlopCounterMode
 
     def measure(script: str, branches: list[tuple[bool, ...]]) -> Row:
@@ -176,7 +176,12 @@ def matmul(device: str) -> list[Row]:
         with FlopCounterMode(display=False) as counter:
             for branch in branches:
                 eager.update(replay, *branch)
-        times = microseconds({"ours": lambda: [update(replay, *b) for b in branches], "mm": lambda: a @ a}, device, 25)
+        ways: dict[str, Callable[[], Any]] = {
+            "ours": lambda: [update(replay, *b) for b in branches],
+            "mm": lambda: a @ a,
+        }
+        with scripts.load(script).onednn_matmuls(device) if eager.args.onednn else contextlib.nullcontext():
+            times = microseconds(ways, device, 25)
         ours, peak = counter.get_total_flops() / times["ours"] / 1e3, 2 * 256**3 / times["mm"] / 1e3
         row = {"script": script, "GFLOP": counter.get_total_flops() / 1e9 / len(branches), "GFLOP/s": ours}
         return row | {"mm GFLOP/s": peak, "share": f"{ours / peak:.0%}"}
