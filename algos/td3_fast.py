@@ -372,6 +372,8 @@ def fast_update(fn: Callable[..., Any], args: Args) -> Callable[..., Any]:
     if args.compile:  # SPEED: no Python between ops, and elementwise ops fuse
         torch._dynamo.config.trace_autograd_ops = True  # private: lets autograd.grad into the graph
         options: dict[str, Any] = {"fallback_random": True}  # draw the same random numbers as eager code
+        if torch.__version__ < "2.13":  # these passes would change the order of the draws
+            options |= {"reorder_for_locality": False, "reorder_for_peak_memory": False}
         if args.device == "cpu":  # call the kernels from C++
             options |= {"cpp_wrapper": True, "compile_threads": 1}
         if args.few_guards:  # SPEED: modules and shapes are fixed, so re-check only Python numbers
@@ -538,8 +540,9 @@ class Adapter(gym.Wrapper):
         if flatten:
             self.observation_space = gym.spaces.Box(-np.inf, np.inf, env.observation_space.shape)
         self.obs_dtype, self.rescale = self.observation_space.dtype, rescale
-        self.space: Any = env.action_space
-        self.first = int(self.space.start) if hasattr(self.space, "start") else None
+        space: Any = env.action_space
+        self.space = space
+        self.first = int(space.start) if isinstance(env.action_space, gym.spaces.Discrete) else None
         if self.first is not None:  # Discrete
             self.action_space = gym.spaces.Discrete(int(self.space.n))
             return
