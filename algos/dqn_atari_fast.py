@@ -21,6 +21,7 @@ import copy
 import ctypes
 import dataclasses
 import functools
+import inspect
 import itertools
 import json
 import math
@@ -83,7 +84,8 @@ class Args:
     fused_adam: bool | None = None  # Adam as one kernel, on only the gradients it needs; on unless --baseline
     lean_envs: bool | None = None  # step the envs without the vector env's bookkeeping; on unless --baseline
     keep_heap: bool | None = None  # stop glibc from handing freed memory back; on unless --baseline
-    onednn: bool | None = None  # matmuls in oneDNN; on for layers of 256 and up on AMD CPUs with AVX-512
+    onednn: bool | None = None  # matmuls in oneDNN; on for all but small networks on AMD CPUs with AVX-512
+    fuse_thin: bool | None = None  # compile thin matmuls as loops; on with --compile where --onednn is
     numpy_policy: bool | None = None  # act through NumPy; on with --compile on a CPU
     few_guards: bool | None = None  # skip most of torch.compile's checks before each call; on with --compile
     compile: bool = False  # each gradient step as one torch.compile graph
@@ -424,6 +426,8 @@ def fast_update(fn: Callable[..., Any], args: Args) -> Callable[..., Any]:
             options |= {"reorder_for_locality": False, "reorder_for_peak_memory": False}
         if args.device == "cpu":  # call the kernels from C++
             options |= {"cpp_wrapper": True, "compile_threads": 1}
+        if args.fuse_thin:  # SPEED: to multiply a few rows or columns, a fused loop beats a library call
+            options["post_grad_custom_post_pass"] = thin_matmuls_as_loops()
         if args.few_guards:  # SPEED: modules and shapes are fixed, so re-check only Python numbers
             options["guard_filter_fn"] = lambda guards: [
                 type(g.value) in (bool, int, float) and "__import_" not in g.name for g in guards
@@ -432,6 +436,31 @@ def fast_update(fn: Callable[..., Any], args: Args) -> Callable[..., Any]:
     if args.cudagraphs:  # SPEED: one launch replays every kernel
         fn = CudaGraphs(fn)
     return fn
+
+
+def thin_matmuls_as_loops() -> Any:
+    from torch._inductor import custom_graph_pass, pattern_matcher  # private
+
+    aten, patterns = torch.ops.aten, pattern_matcher.PatternMatcherPass()
+    matmuls = pattern_matcher.CallFunctionVarArgs([aten.mm.default, aten.addmm.default, aten.bmm.default])
+
+    def product(*x: Tensor) -> Tensor:  # x is a and b, after a bias for addmm
+        thin = min(*x[-2].shape[-2:], x[-1].shape[-1]) < 8
+        out = (x[-2].unsqueeze(-1) * x[-1].unsqueeze(-3)).sum(-2) if thin else x[-2] @ x[-1]
+        return out + x[0] if len(x) == 3 else out
+
+    @pattern_matcher.register_graph_pattern(matmuls, lambda match: not match.kwargs, pass_dict=patterns)
+    def rewrite(match: Any, *inputs: Any) -> None:
+        match.replace_by_example(product, list(inputs))
+
+    class Pass(custom_graph_pass.CustomGraphPass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            patterns.apply(graph)
+
+        def uuid(self) -> str:  # its part of the compile cache's key
+            return inspect.getsource(thin_matmuls_as_loops)
+
+    return Pass()
 
 
 def fast_policy(fn: Callable[..., Any], args: Args) -> Callable[..., Any]:
@@ -987,7 +1016,10 @@ def switch_defaults(args: Args) -> dict[str, bool]:
     defaults = {name: not args.baseline for name in ON_BY_DEFAULT if hasattr(args, name)}
     defaults["fused_adam"] |= args.cudagraphs
     amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") and has_onednn(args.device)
-    defaults["onednn"] = amd and max(args.hidden_sizes, default=0) >= 256 and not args.baseline  # small ones lose
+    width = max(args.hidden_sizes, default=0)  # oneDNN's calls cost more, so small matmuls lose
+    big = width >= 256 or (args.compile and width * getattr(args, "batch_size", 0) >= 64 * 256)
+    defaults["onednn"] = amd and big and not args.baseline
+    defaults["fuse_thin"] = defaults["onednn"] and args.compile
     defaults["few_guards"] = args.compile and not args.baseline
     return defaults | {"numpy_policy": defaults["few_guards"] and args.device == "cpu" and not args.cudagraphs}
 

@@ -15,8 +15,8 @@ from bench import output, race, scripts
 class Options:
     scripts: Annotated[tuple[str, ...], tyro.conf.Positional] = scripts.CORE  # paths, or names such as sac
     each: bool = True  # time each switch alone too
-    rounds: int = 3  # timed windows per mode
-    seconds: float = 1.0  # least length of a window
+    rounds: int = 7  # timed windows per mode
+    seconds: float = 0.3  # least length of a window
     cores: int = 1  # cores that every run is pinned to; 0 for no pinning
     device: str = "cpu"
     track: bool = False  # log the runs to one wandb group; they then run one after another
@@ -30,8 +30,8 @@ def measure(script: str, options: Options, flags: list[str], group: str) -> list
     modes = ["baseline"]
     if options.each:
         modes += [f"baseline+{name}" for name in scripts.eager_switches(module, options.device)]
-        modes += ["baseline+compile", "baseline+compile+few_guards"] + ["baseline+cudagraphs"] * (best != "compile")
-        modes += ["eager"]
+        modes += ["baseline+compile", "baseline+compile+few_guards"]
+        modes += ["baseline+compile+fuse_thin" if best == "compile" else "baseline+cudagraphs", "eager"]
     flags = [*flags, "--device", options.device]
     tracking = ["--track", "--wandb-group", group] * options.track
     with tempfile.TemporaryDirectory() as cache:

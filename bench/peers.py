@@ -32,8 +32,8 @@ class Options:
     cases: tuple[str, ...] = tuple(CASES)
     cores: int = 1  # cores that every contestant is pinned to, and its thread count
     baseline: bool = True  # time our --baseline too
-    rounds: int = 5  # timed windows per contestant
-    seconds: float = 1.5  # least length of a window
+    rounds: int = 9  # timed windows per contestant
+    seconds: float = 0.5  # least length of a window
     device: str = "cpu"
     out: Path = Path("results/peers.json")
 

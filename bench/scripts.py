@@ -49,7 +49,7 @@ def switches(module: Any) -> list[str]:
 
 def eager_switches(module: Any, device: str) -> list[str]:
     """The switches that do something on this device without a graph."""
-    idle = {"compile", "cudagraphs", "few_guards"} | (set() if device == "cpu" else {"numpy_policy"})
+    idle = {"compile", "cudagraphs", "few_guards", "fuse_thin"} | (set() if device == "cpu" else {"numpy_policy"})
     idle |= set() if module.has_onednn(device) else {"onednn"}
     return [name for name in switches(module) if name not in idle]
 

@@ -13,7 +13,7 @@ from bench import check, scripts, standin
 SMALL = ["--hidden-sizes", "16", "16"]
 CATCH = ["--env-id=bench.envs:Catch-v0", "--hidden-sizes=16", "--num-envs=2"]
 CASES = {
-    "sac": ("sac", [*SMALL, "--batch-size=32"]),
+    "sac": ("sac", [*SMALL, "--batch-size=32", "--fuse-thin"]),
     "td3": ("td3", [*SMALL, "--batch-size=32", "--num-envs=2"]),
     "dqn": ("dqn", [*SMALL, "--double-q", "--tau=0.5", "--gradient-steps=2"]),
     "ppo": ("ppo", [*SMALL, "--target-kl=0.5"]),
