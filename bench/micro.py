@@ -133,6 +133,8 @@ def profile(script: str, flags: str, device: str) -> dict[str, float]:
     module.fast_update = lambda fn, a: (
         timed("update", fast_update(fn, a)) if fn.__name__ == "update" else fast_update(fn, a)
     )
+    trace = module.NumpyPolicy.trace  # its rare later traces would loom large in a run this short
+    module.NumpyPolicy.trace = lambda policy, arrays: policy.source or trace(policy, arrays)
     module.Envs.step = timed("env", module.Envs.step)
     storage, methods = (module.Replay, ("add", "flush")) if hasattr(module, "Replay") else (module.Rollout, ("finish",))
     for method in methods:

@@ -20,8 +20,8 @@ def cell(value: Any) -> str:
 
 
 def table(rows: list[Row]) -> str:
-    """Markdown, aligned for a terminal. Columns whose names start with _ are for the JSON only."""
-    columns = list(dict.fromkeys(key for row in rows for key in row if not key.startswith("_")))
+    """Markdown, aligned for a terminal. Columns named like _this are for the JSON only."""
+    columns = list(dict.fromkeys(key for row in rows for key in row if key[0] != "_" or key[-1] == "_"))
     lines = [columns] + [[cell(row.get(column)) for column in columns] for row in rows]
     widths = [max(len(line[i]) for line in lines) for i in range(len(columns))]
     lines.insert(1, ["-" * width for width in widths])

@@ -17,7 +17,7 @@ def settings(algo: str, args: Any, env: Any) -> dict[str, Any]:
     policy: dict[str, Any] = {"net_arch": list(args.hidden_sizes)}
     if algo.startswith("ppo"):
         if algo == "ppo_lstm":
-            policy |= {"lstm_hidden_size": args.lstm_size, "shared_lstm": False, "enable_critic_lstm": True}
+            policy |= {"lstm_hidden_size": args.lstm_size, "shared_lstm": True, "enable_critic_lstm": False}
         return {
             "n_steps": args.num_steps,
             "batch_size": args.num_steps * args.num_envs // args.num_minibatches,

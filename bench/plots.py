@@ -27,7 +27,8 @@ def ablation(rows: list[Row], machine: Row, path: Path) -> None:
     for name, axis in zip(names, axes):
         own = [row for row in rows if row["script"] == name]
         labels = [row["mode"].replace("baseline+", "").replace("+", " + ").replace("_", "-") for row in own[:-1]]
-        labels = ["default flags" if label == "eager" else label for label in labels] + ["all switches"]
+        labels = ["the defaults" if label == "eager" else label for label in labels]
+        labels += [f"{own[-1]['mode'].replace('+', ' + ')} + the defaults"]
         ratios = np.array([row["ratio"] for row in own])
         rounds = np.array([row["_rates"] for row in own]) / own[0]["_rates"]
         errors = np.abs([ratios - rounds.min(1), rounds.max(1) - ratios])
