@@ -930,7 +930,7 @@ def switch_defaults(args: Args) -> dict[str, bool]:
     width = max(args.hidden_sizes, default=0)  # oneDNN's calls cost more, so small matmuls lose
     big = width >= 256 or (args.compile and width * getattr(args, "batch_size", 0) >= 64 * 256)
     defaults["onednn"] = amd and big and not args.baseline
-    defaults["fuse_thin"] = defaults["onednn"] and args.compile
+    defaults["fuse_thin"] = defaults["onednn"] and args.compile and args.onednn is not False
     defaults["few_guards"] = args.compile and not args.baseline
     return defaults | {"numpy_policy": defaults["few_guards"] and args.device == "cpu" and not args.cudagraphs}
 
