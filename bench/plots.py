@@ -44,7 +44,7 @@ def ablation(rows: list[Row], machine: Row, path: Path) -> None:
 
 def curves(groups: dict[str, dict[str, list[Row]]], x: str, label: str, path: Path) -> None:
     """A panel per env, and in it a mean over seeds with its 95% t interval for each setting."""
-    figure, axes = panels(len(groups), 4 if len(groups) in (4, 7, 8) else 3, 4.2, 3.3)
+    figure, axes = panels(len(groups), 2 if len(groups) == 4 else 3, 5, 3.6)
     for (env, settings), axis in zip(groups.items(), axes):
         for name, runs in settings.items():
             grid = np.linspace(min(run[x][0] for run in runs), np.median([run[x][-1] for run in runs]), 100)
@@ -53,7 +53,8 @@ def curves(groups: dict[str, dict[str, list[Row]]], x: str, label: str, path: Pa
             axis.plot(grid, mean, label=f"{name} (n={len(runs)})")
             if len(runs) > 1:
                 half = stats.t.ppf(0.975, len(runs) - 1) * stats.sem(returns)
-                axis.fill_between(grid, mean - half, mean + half, alpha=0.2, linewidth=0)
+                band = np.clip([mean - half, mean + half], returns.min(), returns.max())
+                axis.fill_between(grid, *band, alpha=0.2, linewidth=0)
         axis.set(title=env, xlabel=label, ylabel="training return")
         axis.ticklabel_format(axis="x", scilimits=(-3, 4))
         axis.legend(fontsize=8, frameon=False)
