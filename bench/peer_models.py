@@ -27,13 +27,15 @@ def settings(algo: str, args: Any, env: Any) -> dict[str, Any]:
             "ent_coef": args.ent_coef,
             "policy_kwargs": {} if "atari" in algo else policy,
         }
-    common = {name: getattr(args, name) for name in ("buffer_size", "batch_size", "learning_starts", "gradient_steps")}
-    common |= {"train_freq": args.train_frequency, "tau": args.tau, "policy_kwargs": {} if "atari" in algo else policy}
+    same_name = ("buffer_size", "batch_size", "learning_starts", "gradient_steps", "gamma", "tau")
+    common = {name: getattr(args, name) for name in same_name}
+    common |= {"train_freq": args.train_frequency, "policy_kwargs": {} if "atari" in algo else policy}
     if algo == "td3":
         std = np.full(env.action_space.shape, args.exploration_noise)
         return common | {"policy_delay": args.policy_frequency, "action_noise": NormalActionNoise(0 * std, std)}
     if algo.startswith("dqn"):
         common |= {"exploration_initial_eps": args.start_e, "exploration_final_eps": args.end_e}
+        common["exploration_fraction"] = args.exploration_fraction
         return common | {"target_update_interval": args.target_network_frequency, "learning_rate": args.learning_rate}
     return common
 
@@ -41,6 +43,7 @@ def settings(algo: str, args: Any, env: Any) -> dict[str, Any]:
 def run_peer(clock: Clock, peer: str, algo: str, config: dict[str, Any]) -> None:
     args = SimpleNamespace(**config)
     os.environ["JAX_PLATFORMS"] = args.device.split(":")[0]
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # JAX would take most of the GPU from the other contestants
     import torch
     from stable_baselines3.common import atari_wrappers, monitor, vec_env
 

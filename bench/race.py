@@ -17,7 +17,7 @@ from bench.output import Row
 class Contestant:
     """Starts bench.clock and waits until it trains steadily. `cache` is the folder where compiling keeps its work."""
 
-    def __init__(self, job: Row, cores: int = 1, cache: str | None = None) -> None:
+    def __init__(self, job: Row, cores: int = 1, cache: str | None = None, wait: bool = True) -> None:
         env = os.environ | {"OMP_NUM_THREADS": str(cores or 1), "MKL_NUM_THREADS": str(cores or 1)}
         env["PYTHONPATH"] = os.pathsep.join([str(scripts.ROOT), *filter(None, [env.get("PYTHONPATH")])])
         if cache:  # Inductor keeps precompiled headers under TMPDIR, wherever its cache is
@@ -25,15 +25,19 @@ class Contestant:
         read, write = os.pipe()
         self.answers, self.log = open(read), tempfile.TemporaryFile("w+")  # noqa: SIM115  (closed in close)
         self.rates: list[float] = []
-        began = time.perf_counter()
+        self.began = time.perf_counter()
         self.process = subprocess.Popen(
             [sys.executable, "-m", "bench.clock", json.dumps(job), str(write)],
             stdin=subprocess.PIPE, stdout=self.log, stderr=self.log, pass_fds=[write], env=env, text=True,
             preexec_fn=lambda: pin(cores),
         )  # fmt: skip
         os.close(write)
+        if wait:
+            self.wait()
+
+    def wait(self) -> None:
         self.answer()
-        self.startup = time.perf_counter() - began
+        self.startup = time.perf_counter() - self.began
 
     def answer(self) -> float:
         if not (line := self.answers.readline()):
@@ -71,16 +75,28 @@ def pin(cores: int) -> None:
 
 
 def race(
-    jobs: dict[str, Row], rounds: int, seconds: float, cores: int = 1, cache: str | None = None, turns: bool = True
+    jobs: dict[str, Row],
+    rounds: int,
+    seconds: float,
+    cores: int = 1,
+    cache: str | None = None,
+    turns: bool = True,
+    together: bool = False,
 ) -> dict[str, Contestant]:
-    """Without `turns`, each contestant runs all its windows at once, so that its own wall clock has no pauses."""
+    """Without `turns`, each contestant runs all its windows at once, so that its own wall clock has no pauses.
+
+    With `together` all start at once, and their start-up times mean nothing.
+    """
+    assert turns or not together
     field = {}
     with contextlib.ExitStack() as stack:
         for name, job in jobs.items():
             print(f"  starting {name}", file=sys.stderr, flush=True)
-            field[name] = stack.enter_context(contextlib.closing(Contestant(job, cores, cache)))
+            field[name] = stack.enter_context(contextlib.closing(Contestant(job, cores, cache, wait=not together)))
             for _ in range(0 if turns else rounds):
                 field[name].run(seconds)
+        for contestant in field.values() if together else ():
+            contestant.wait()
         for _ in range(rounds if turns else 0):
             for contestant in field.values():
                 contestant.run(seconds)

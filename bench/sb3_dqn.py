@@ -1,0 +1,76 @@
+"""Stable-Baselines3's DQN behind dqn_fast.py's flags, so that `sweep` can run it and `report` can compare the two.
+
+It writes config.json and metrics.jsonl, and no checkpoint: an unfinished run starts again.
+"""
+
+import dataclasses
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from bench import peer_models, scripts
+
+dqn = scripts.load("dqn")
+
+
+class Logged(gym.wrappers.RecordEpisodeStatistics):
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.rows: list[dict[str, float]] = []
+        self.count, self.began = 0, time.time()
+
+    def log(self, row: dict[str, float]) -> None:
+        self.rows.append({"global_step": self.count, "charts/wall_time": time.time() - self.began, **row})
+
+    def step(self, action: Any) -> Any:
+        *outcome, info = super().step(action)
+        self.count += 1
+        if "episode" in info:
+            self.log({"charts/episodic_return": float(info["episode"]["r"])})
+        return *outcome, info
+
+
+class Agent(torch.nn.Module):
+    """What dqn_fast.py's `evaluate` needs of an agent."""
+
+    def __init__(self, policy: Any) -> None:
+        super().__init__()
+        self.policy = policy
+
+    def greedy(self) -> Callable[[np.ndarray], np.ndarray]:
+        return lambda obs: self.policy.predict(obs, deterministic=True)[0]
+
+
+def train(args: Any) -> None:
+    with dqn.explain("Can't import the peer", "Run pip install '.[peers]' in the checkout."):
+        from stable_baselines3 import DQN
+    if not args.run_dir or args.num_envs > 1 or args.double_q or args.track or dqn.mode(args) != "eager":
+        raise dqn.UserError("The peer needs --run-dir and eager mode, and has no --num-envs, --double-q or --track.")
+    folder = Path(args.run_dir)
+    if (folder / "metrics.jsonl").exists():
+        raise dqn.UserError(f"{folder} already holds a run, and the peer can't resume. Choose another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    config = dataclasses.asdict(args) | {"mode": "eager", "exp_name": "sb3_dqn"}
+    (folder / "config.json").write_text(json.dumps(config, indent=1))
+
+    torch.set_num_threads(args.num_threads)
+    env = Logged(dqn.make_env(args))
+    model = DQN("MlpPolicy", env, seed=args.seed, device=args.device, **peer_models.settings("dqn", args, env))
+    model.learn(args.total_timesteps)
+    returns = dqn.evaluate(Agent(model.policy), args)
+    env.log({"eval/return_mean": float(np.mean(returns))} if returns else {})
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in env.rows))
+
+
+if __name__ == "__main__":
+    try:
+        train(dqn.parse_args(sys.argv[1:]))
+    except dqn.UserError as error:
+        sys.exit(f"error: {error}")
