@@ -8,7 +8,7 @@ import pytest
 from helpers import benchmark, checkpoint, contents, edited, rows, toy, train, wait_for, wandb_records
 
 from bench import __main__ as cli
-from bench import micro, scripts
+from bench import micro, peer_models, race, sb3_dqn, scripts
 
 
 def test_ablate_writes_its_table_chart_and_wandb_group(tmp_path):
@@ -21,6 +21,15 @@ def test_ablate_writes_its_table_chart_and_wandb_group(tmp_path):
     assert (tmp_path / "results" / "ablate.png").read_bytes().startswith(b"\x89PNG")
     groups = [wandb_records(run, "run")[0].run_group for run in tmp_path.glob("runs/*/wandb/offline-run-*")]
     assert len(groups) == 2 and groups[0] == groups[1]
+
+
+def test_contestants_that_start_together_each_run_every_window():
+    jobs = {
+        mode: race.script_job("dqn", "--hidden-sizes=8", *scripts.mode_flags(mode)) for mode in ("baseline", "eager")
+    }
+    field = race.race(jobs, rounds=2, seconds=0.02, cores=0, together=True)
+    assert [len(run.rates) for run in field.values()] == [2, 2]
+    assert all(run.process.returncode == 0 and min(run.rates) > 1 for run in field.values())
 
 
 def test_check_exits_non_zero_and_names_the_line(tmp_path):
@@ -72,6 +81,26 @@ def test_a_stopped_sweep_resumes(tmp_path):
     cli.main([*words, f"--total-timesteps={saved + 30}"])
     assert f"from step {saved}" in (folder / "log.txt").read_text()
     assert rows(folder)[-1]["global_step"] == saved + 30
+
+
+def test_the_peer_dqn_gets_our_settings():
+    args = sb3_dqn.dqn.parse_args(["--gamma=0.5", "--exploration-fraction=0.3", "--target-network-frequency=7"])
+    given = peer_models.settings("dqn", args, env=None)
+    assert (given["gamma"], given["exploration_fraction"], given["target_update_interval"]) == (0.5, 0.3, 7)
+
+
+def test_the_peer_dqn_reports_beside_ours_and_keeps_a_finished_run(tmp_path):
+    words = ["sweep", "--scripts", "dqn", sb3_dqn.__file__, "--modes=eager", "--seeds=1", "--", *toy("dqn")]
+    cli.main(words)
+    cli.main(["report", "runs"])
+    ours, peer = json.loads((tmp_path / "results/report/summary.json").read_text())["runs"]
+    assert (ours["script"], peer["script"]) == ("dqn_fast", "sb3_dqn")
+    assert all(peer[key] == ours[key] for key in ("settings", "steps", "returns", "greedy"))  # any action earns 1 here
+    folder = tmp_path / "runs/sweep/sb3_dqn/default/eager/seed-1"
+    before = contents(folder)
+    with pytest.raises(sb3_dqn.dqn.UserError, match="already holds a run"):
+        sb3_dqn.train(sb3_dqn.dqn.parse_args([*toy("dqn"), f"--run-dir={folder}"]))
+    assert contents(folder) == before
 
 
 def fake_run(folder, seed, final, steps=1000, gamma=0.9):
