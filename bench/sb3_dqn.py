@@ -1,19 +1,23 @@
 """Stable-Baselines3's DQN behind dqn_fast.py's flags, so that `sweep` can run it and `report` can compare the two.
 
+--squared-loss swaps SB3's Huber loss and gradient clipping for the plain squared error of CleanRL and dqn_fast.py.
 It writes config.json and metrics.jsonl, and no checkpoint: an unfinished run starts again.
 """
 
 import dataclasses
 import json
+import math
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from bench import peer_models, scripts
 
@@ -48,7 +52,7 @@ class Agent(torch.nn.Module):
         return lambda obs: self.policy.predict(obs, deterministic=True)[0]
 
 
-def train(args: Any) -> None:
+def train(args: Any, squared_loss: bool = False) -> None:
     with dqn.explain("Can't import the peer", "Run pip install '.[peers]' in the checkout."):
         from stable_baselines3 import DQN
     if not args.run_dir or args.num_envs > 1 or args.double_q or args.track or dqn.mode(args) != "eager":
@@ -57,13 +61,15 @@ def train(args: Any) -> None:
     if (folder / "metrics.jsonl").exists():
         raise dqn.UserError(f"{folder} already holds a run, and the peer can't resume. Choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    config = dataclasses.asdict(args) | {"mode": "eager", "exp_name": "sb3_dqn"}
+    config = dataclasses.asdict(args) | {"mode": "eager", "exp_name": "sb3_dqn" + "_squared" * squared_loss}
     (folder / "config.json").write_text(json.dumps(config, indent=1))
 
     torch.set_num_threads(args.num_threads)
     env = Logged(dqn.make_env(args))
-    model = DQN("MlpPolicy", env, seed=args.seed, device=args.device, **peer_models.settings("dqn", args, env))
-    model.learn(args.total_timesteps)
+    settings = peer_models.settings("dqn", args, env) | ({"max_grad_norm": math.inf} if squared_loss else {})
+    model = DQN("MlpPolicy", env, seed=args.seed, device=args.device, **settings)
+    with mock.patch.object(F, "smooth_l1_loss", F.mse_loss if squared_loss else F.smooth_l1_loss):  # SB3 has no option
+        model.learn(args.total_timesteps)
     returns = dqn.evaluate(Agent(model.policy), args)
     env.log({"eval/return_mean": float(np.mean(returns))} if returns else {})
     (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in env.rows))
@@ -71,6 +77,6 @@ def train(args: Any) -> None:
 
 if __name__ == "__main__":
     try:
-        train(dqn.parse_args(sys.argv[1:]))
+        train(dqn.parse_args([word for word in sys.argv[1:] if word != "--squared-loss"]), "--squared-loss" in sys.argv)
     except dqn.UserError as error:
         sys.exit(f"error: {error}")

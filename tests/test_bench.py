@@ -1,10 +1,13 @@
 """The commands of benchmark.sh. These check what is reported, never how fast anything is."""
 
 import json
+import math
 import signal
 import subprocess
+from unittest import mock
 
 import pytest
+import torch.nn.functional as F
 from helpers import benchmark, checkpoint, contents, edited, rows, toy, train, wait_for, wandb_records
 
 from bench import __main__ as cli
@@ -101,6 +104,19 @@ def test_the_peer_dqn_reports_beside_ours_and_keeps_a_finished_run(tmp_path):
     with pytest.raises(sb3_dqn.dqn.UserError, match="already holds a run"):
         sb3_dqn.train(sb3_dqn.dqn.parse_args([*toy("dqn"), f"--run-dir={folder}"]))
     assert contents(folder) == before
+
+
+@pytest.mark.parametrize("squared", [False, True])
+def test_the_peer_dqn_trains_on_the_loss_it_is_named_after(squared, tmp_path):
+    with (
+        mock.patch.object(F, "mse_loss", wraps=F.mse_loss) as mse,
+        mock.patch.object(F, "smooth_l1_loss", wraps=F.smooth_l1_loss) as huber,
+        mock.patch("torch.nn.utils.clip_grad_norm_") as clip,
+    ):
+        sb3_dqn.train(sb3_dqn.dqn.parse_args([*toy("dqn"), "--run-dir=run"]), squared)
+    name = json.loads((tmp_path / "run/config.json").read_text())["exp_name"]
+    assert (mse.called, huber.called) == (squared, not squared)
+    assert (name, clip.call_args.args[1]) == (("sb3_dqn_squared", math.inf) if squared else ("sb3_dqn", 10))
 
 
 def fake_run(folder, seed, final, steps=1000, gamma=0.9):
