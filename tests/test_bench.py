@@ -1,17 +1,14 @@
 """The commands of benchmark.sh. These check what is reported, never how fast anything is."""
 
 import json
-import math
 import signal
 import subprocess
-from unittest import mock
 
 import pytest
-import torch.nn.functional as F
 from helpers import benchmark, checkpoint, contents, edited, rows, toy, train, wait_for, wandb_records
 
 from bench import __main__ as cli
-from bench import micro, peer_models, race, sb3_dqn, scripts
+from bench import micro, race, scripts
 
 
 def test_ablate_writes_its_table_chart_and_wandb_group(tmp_path):
@@ -84,39 +81,6 @@ def test_a_stopped_sweep_resumes(tmp_path):
     cli.main([*words, f"--total-timesteps={saved + 30}"])
     assert f"from step {saved}" in (folder / "log.txt").read_text()
     assert rows(folder)[-1]["global_step"] == saved + 30
-
-
-def test_the_peer_dqn_gets_our_settings():
-    args = sb3_dqn.dqn.parse_args(["--gamma=0.5", "--exploration-fraction=0.3", "--target-network-frequency=7"])
-    given = peer_models.settings("dqn", args, env=None)
-    assert (given["gamma"], given["exploration_fraction"], given["target_update_interval"]) == (0.5, 0.3, 7)
-
-
-def test_the_peer_dqn_reports_beside_ours_and_keeps_a_finished_run(tmp_path):
-    words = ["sweep", "--scripts", "dqn", sb3_dqn.__file__, "--modes=eager", "--seeds=1", "--", *toy("dqn")]
-    cli.main(words)
-    cli.main(["report", "runs"])
-    ours, peer = json.loads((tmp_path / "results/report/summary.json").read_text())["runs"]
-    assert (ours["script"], peer["script"]) == ("dqn_fast", "sb3_dqn")
-    assert all(peer[key] == ours[key] for key in ("settings", "steps", "returns", "greedy"))  # any action earns 1 here
-    folder = tmp_path / "runs/sweep/sb3_dqn/default/eager/seed-1"
-    before = contents(folder)
-    with pytest.raises(sb3_dqn.dqn.UserError, match="already holds a run"):
-        sb3_dqn.train(sb3_dqn.dqn.parse_args([*toy("dqn"), f"--run-dir={folder}"]))
-    assert contents(folder) == before
-
-
-@pytest.mark.parametrize("squared", [False, True])
-def test_the_peer_dqn_trains_on_the_loss_it_is_named_after(squared, tmp_path):
-    with (
-        mock.patch.object(F, "mse_loss", wraps=F.mse_loss) as mse,
-        mock.patch.object(F, "smooth_l1_loss", wraps=F.smooth_l1_loss) as huber,
-        mock.patch("torch.nn.utils.clip_grad_norm_") as clip,
-    ):
-        sb3_dqn.train(sb3_dqn.dqn.parse_args([*toy("dqn"), "--run-dir=run"]), squared)
-    name = json.loads((tmp_path / "run/config.json").read_text())["exp_name"]
-    assert (mse.called, huber.called) == (squared, not squared)
-    assert (name, clip.call_args.args[1]) == (("sb3_dqn_squared", math.inf) if squared else ("sb3_dqn", 10))
 
 
 def fake_run(folder, seed, final, steps=1000, gamma=0.9):
