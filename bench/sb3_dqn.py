@@ -66,7 +66,9 @@ def train(args: Any, squared_loss: bool = False) -> None:
 
     torch.set_num_threads(args.num_threads)
     env = Logged(dqn.make_env(args))
-    settings = peer_models.settings("dqn", args, env) | ({"max_grad_norm": math.inf} if squared_loss else {})
+    settings = peer_models.settings("dqn", args, env)
+    if squared_loss:
+        settings["max_grad_norm"] = math.inf
     model = DQN("MlpPolicy", env, seed=args.seed, device=args.device, **settings)
     with mock.patch.object(F, "smooth_l1_loss", F.mse_loss if squared_loss else F.smooth_l1_loss):  # SB3 has no option
         model.learn(args.total_timesteps)
