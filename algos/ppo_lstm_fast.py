@@ -1,7 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "torch>=2.11", "gymnasium>=1.1", "numpy>=2", "tyro>=1", "wandb>=0.22", "tqdm", "filelock", "threadpoolctl",
+#     "torch>=2.11", "gymnasium>=1.1", "numpy>=2", "tyro>=1", "wandb>=0.32", "tqdm", "filelock", "threadpoolctl",
+#     "cloudpickle",
 # ]
 # ///
 """PPO (Schulman et al., 2017, arxiv.org/abs/1707.06347) with memory: ppo_fast.py with an LSTM under both heads.
@@ -19,28 +20,36 @@ To edit: networks are in Memory, Actor and Critic, the loss in Agent. Each speed
 from __future__ import annotations
 
 import contextlib
+import copy
 import ctypes
 import dataclasses
 import functools
+import gc
 import inspect
 import itertools
 import json
 import math
+import multiprocessing
 import os
 import random
 import re
+import shlex
 import shutil
 import signal
 import sys
+import sysconfig
 import tempfile
+import threading
 import time
 import zipfile
 from ast import literal_eval
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
+from unittest import mock
 
+import cloudpickle
 import filelock
 import gymnasium as gym
 import numpy as np
@@ -51,10 +60,8 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 Stats = dict[str, Tensor]
-if TYPE_CHECKING:
-    Auto = Any
-else:
-    Auto = None  # a default that follows the action space: see with_defaults
+_FILE = Path(globals().get("__file__", "notebook"))
+_QUICK_TANH = {"cpp.use_decompose_tanh": True}  # SPEED: Inductor computes tanh from exp
 
 
 @dataclasses.dataclass
@@ -62,41 +69,43 @@ class Args:
     env_id: str = "CartPole-v1"  # a Gymnasium id, or my_module:MyEnv-v0
     env_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)  # for gym.make, as in '{"g": 9.81}'
     seed: int = 1  # seeds the weights, the noise and the envs
-    total_timesteps: int | Auto = None  # env steps, summed over the envs; 5e5 for Discrete actions, 1e6 for Box
-    num_envs: int | Auto = None  # envs stepped side by side; 4 for Discrete, 1 for Box
+    total_timesteps: int | None = None  # env steps, summed over the envs; 5e5 for Discrete actions, 1e6 for Box
+    num_envs: int | None = None  # envs stepped side by side; 4 for Discrete, 1 for Box
     hidden_sizes: tuple[int, ...] = (64, 64)  # layer widths of the actor and of the critic
-    num_steps: int | Auto = None  # steps of each env per rollout; 128 for Discrete, 2048 for Box
-    num_minibatches: int | Auto = None  # gradient steps per epoch; 4 for Discrete, 32 for Box
-    update_epochs: int | Auto = None  # passes over each rollout; 4 for Discrete, 10 for Box
-    learning_rate: float | Auto = None  # Adam's; 2.5e-4 for Discrete, 3e-4 for Box
+    num_steps: int | None = None  # steps of each env per rollout; 128 for Discrete, 2048 for Box
+    num_minibatches: int | None = None  # gradient steps per epoch; 4 for Discrete, 32 for Box
+    update_epochs: int | None = None  # passes over each rollout; 4 for Discrete, 10 for Box
+    learning_rate: float | None = None  # Adam's; 2.5e-4 for Discrete, 3e-4 for Box
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     gamma: float = 0.99  # discount
     gae_lambda: float = 0.95  # GAE's trace decay
     clip_coef: float = 0.2  # clip range of the probability ratio, and of the value's change
     clip_vloss: bool = True  # clip the value loss too
     norm_adv: bool = True  # standardise advantages in each minibatch
-    ent_coef: float | Auto = None  # weight of the entropy bonus; 0.01 for Discrete, 0 for Box
+    ent_coef: float | None = None  # weight of the entropy bonus; 0.01 for Discrete, 0 for Box
     vf_coef: float = 0.5  # weight of the value loss
     max_grad_norm: float = 0.5  # gradient clipping; 0 turns it off
     target_kl: float | None = None  # skip the remaining epochs once the KL passes this
-    norm_obs: bool | Auto = None  # standardise observations; on for Box
-    norm_reward: bool | Auto = None  # scale rewards by the spread of the discounted return; on for Box
+    norm_obs: bool | None = None  # standardise observations; on for Box
+    norm_reward: bool | None = None  # scale rewards by the spread of the discounted return; on for Box
     state_dependent_std: bool = False  # Box: the actor outputs log_std too
     lstm_size: int = 64  # width of the LSTM
     seq_len: int = 16  # steps that a gradient runs back through; compile time grows with it
+    rescale_actions: bool | None = None  # Box: scale the Gaussian to bounds far from [-1, 1]; on for a new run
+    init_from: str | None = None  # start from the weights and normalisers of this run folder
 
     # Speed switches. Each changes the speed and nothing else.
     baseline: bool = False  # turn off every switch that is not named
     batched_values: bool | None = None  # all values in one pass after the rollout; on unless --baseline
-    fused_adam: bool | None = None  # Adam as one kernel, on only the gradients it needs; on unless --baseline
     lean_envs: bool | None = None  # step the envs without the vector env's bookkeeping; on unless --baseline
     keep_heap: bool | None = None  # stop glibc from handing freed memory back; on unless --baseline
     onednn: bool | None = None  # matmuls in oneDNN; on for all but small networks on AMD CPUs with AVX-512
     fuse_thin: bool | None = None  # compile thin matmuls as loops; on with --compile where --onednn is
     numpy_policy: bool | None = None  # act through NumPy; on with --compile on a CPU
-    few_guards: bool | None = None  # skip most of torch.compile's checks before each call; on with --compile
     compile: bool = False  # each gradient step as one torch.compile graph
     cudagraphs: bool = False  # capture and replay the update and the policy
+    fused_adam: bool | None = None  # accepted, and does nothing: every mode has the one optimizer
+    few_guards: bool | None = None  # accepted, and does nothing: torch.compile keeps all its checks
 
     # The run.
     device: str = "cpu"  # any torch device
@@ -111,23 +120,21 @@ class Args:
     eval_max_steps: int = 10_000  # where an evaluation episode is cut off
     capture_video: bool = False  # film the first episode of each evaluation
     track: bool = False  # log to wandb
-    exp_name: str = Path(__file__).stem  # part of the run's name
+    exp_name: str = _FILE.stem  # part of the run's name
     wandb_project_name: str = "briskrl"  # wandb project
     wandb_entity: str | None = None  # wandb team or user
     wandb_group: str | None = None  # wandb group; one per env, script and mode by default
 
     def __post_init__(self) -> None:
-        settle(self, counts="num_steps num_minibatches update_epochs lstm_size seq_len", fractions="gamma gae_lambda")
+        settle(self)
 
 
 def with_defaults(args: Args) -> Args:
     with make_env(args) as env:
         box = isinstance(env.action_space, gym.spaces.Box)
-    defaults: dict[str, tuple[Any, Any]] = {  # (Discrete, Box)
-        "total_timesteps": (500_000, 1_000_000), "num_envs": (4, 1), "num_steps": (128, 2048),
-        "num_minibatches": (4, 32), "update_epochs": (4, 10), "learning_rate": (2.5e-4, 3e-4),
-        "ent_coef": (0.01, 0.0), "norm_obs": (False, True), "norm_reward": (False, True),
-    }  # fmt: skip
+    defaults: dict[str, Any] = {"total_timesteps": (500_000, 1_000_000), "learning_rate": (2.5e-4, 3e-4)}
+    defaults |= {"num_envs": (4, 1), "num_steps": (128, 2048), "num_minibatches": (4, 32), "update_epochs": (4, 10)}
+    defaults |= {"ent_coef": (0.01, 0.0), "norm_obs": (False, True), "norm_reward": (False, True)}  # (Discrete, Box)
     args = dataclasses.replace(args, **{k: pair[box] for k, pair in defaults.items() if getattr(args, k) is None})
     if args.num_steps % args.seq_len:
         raise UserError(f"--seq-len must divide --num-steps, which is {args.num_steps}.")
@@ -141,11 +148,19 @@ def make_env(args: Args, **kwargs: Any) -> gym.Env:
     env = gym_make(args, **kwargs)
     if not isinstance(env.action_space, gym.spaces.Discrete | gym.spaces.Box):
         raise unsupported(env.action_space)
-    return Adapter(env)  # flat float32 observations; Box actions are clipped on their way to the env
+    return Adapter(env, units=None if args.rescale_actions is False else action_units)  # flat float32 observations
 
 
 def make_envs(args: Args) -> gym.vector.VectorEnv:
     return vectorize(functools.partial(make_env, args), args)
+
+
+def action_units(box: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and radius that map a unit Gaussian onto a Box. Bounds near [-1, 1], or infinite, need no scaling."""
+    low, high = np.array([box.low, box.high], float).clip(-1e30, 1e30)
+    centre, radius = (high + low) / 2, (high - low) / 2
+    unscaled = (radius > 1e18) | ((abs(centre) <= 0.5) & (radius >= 0.25) & (radius <= 3))
+    return np.where(unscaled, np.clip(0, low, high), centre), np.where(unscaled, 1, radius)
 
 
 def linear(n_in: int, n_out: int, gain: float = math.sqrt(2)) -> nn.Linear:
@@ -159,7 +174,7 @@ def mlp(*sizes: int, gain: float) -> nn.Sequential:
     layers: list[nn.Module] = []
     for n_in, n_out in itertools.pairwise(sizes[:-1]):
         layers += [linear(n_in, n_out), nn.Tanh()]
-    return nn.Sequential(*layers, linear(sizes[-2], sizes[-1], gain))
+    return _MLP(*layers, linear(sizes[-2], sizes[-1], gain))
 
 
 class Categorical:
@@ -187,7 +202,7 @@ class Gaussian:
         self.mean, self.log_std = mean, log_std  # [B, A], and [B, A] or [A]
 
     def sample(self, normal: Tensor) -> Tensor:
-        return self.mean + self.log_std.exp() * normal
+        return self.mean + normal * self.log_std.exp()
 
     def mode(self) -> Tensor:
         return self.mean
@@ -257,6 +272,29 @@ class Critic(nn.Module):
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.net(obs).squeeze(-1)  # [B]
+
+
+class Optimizer(nn.Module):
+    """AdamW, written out because backward() and torch.optim's step() don't compile into one graph."""
+
+    def __init__(self, params: Any, lr: float, betas: Any = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 0):
+        super().__init__()
+        self.params = [p for p in params if p.requires_grad]  # the rule sees them as one long vector
+        self.betas, self.eps, self.weight_decay = betas, eps, weight_decay
+        self.m, self.v = (nn.Buffer(self.params[0].new_zeros(sum(p.numel() for p in self.params))) for _ in range(2))
+        self.lr, self.bias1, self.bias2 = (nn.Buffer(self.m.new_tensor(x)) for x in (lr, 0, 0))
+
+    def descend(self, loss: Tensor, max_norm: float = 0.0) -> None:
+        g = torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, self.params, materialize_grads=True)])
+        if max_norm:
+            g = g * (max_norm / (g.norm() + 1e-6)).clamp(max=1)
+        beta1, beta2 = self.betas
+        m, v = self.m.lerp_(g, 1 - beta1), self.v.lerp_(g * g, 1 - beta2)
+        bias1, bias2 = self.bias1.mul_(beta1).add_(1 - beta1), self.bias2.mul_(beta2).add_(1 - beta2)  # 1 - beta^t
+        steps = (self.lr / bias1 * m / ((v / bias2).sqrt() + self.eps)).split([p.numel() for p in self.params])
+        with torch.no_grad():
+            torch._foreach_mul_(self.params, 1 - self.lr * self.weight_decay)
+            torch._foreach_sub_(self.params, [step.view_as(p) for step, p in zip(steps, self.params)])
 
 
 class Agent(nn.Module):
@@ -330,10 +368,10 @@ class Normalizer:
     """A running mean and variance (Welford), in float64 on the host."""
 
     def __init__(self, size: int, on: bool) -> None:
-        self.on, self.count, self.mean, self.squares = on, 1e-4, np.zeros((1, size)), np.full((1, size), 1e-4)
+        self.on, self.count, self.mean, self.squares = on, 0, np.zeros((1, size)), np.full((1, size), 1e-4)
 
     def std(self) -> np.ndarray:
-        return np.sqrt(self.squares / self.count + 1e-8)
+        return np.sqrt(self.squares / (self.count or 1e-4) + 1e-8)
 
     def scale(self, x: np.ndarray, learn: bool = False) -> np.ndarray:
         """Standardise x [N, size], after adding it to the statistics if `learn`."""
@@ -437,7 +475,7 @@ def train(args: Args) -> Agent:
     args = with_defaults(args)
     with Run(args) as run:
         agent = Agent(args, run.envs.obs_space, run.envs.action_space).to(args.device)
-        rollout, update = Rollout(args, agent, run.envs), fast_update(agent.update, args)
+        rollout, update = Rollout(args, agent, run.envs), fast_update(agent.update, args, **_QUICK_TANH)
         obs, data = run.start(agent=agent, obs_norm=agent.obs_norm, return_norm=agent.return_norm), rollout.data
 
         for step in run.steps():
@@ -460,83 +498,114 @@ def train(args: Args) -> Agent:
 
 
 # ======== The algorithm ends here. The rest is the same in every script. ========
-# -------- Speed: the optimizer, compiling, CUDA graphs and acting. --------
+# -------- Speed: compiling, CUDA graphs and acting. --------
 
 
-class Adam(nn.Module):
-    """Adam with gradient clipping. Its state is buffers, so it moves, saves and loads with the agent, in place."""
+class Adam(Optimizer):
+    """The Optimizer above, with a fixed clipping norm, a step count, and a way to pass statistics through."""
 
     def __init__(
-        self, args: Args, params: Iterable[nn.Parameter], lr: float, eps: float = 1e-8, max_norm: float = 0.0
+        self, args: Args, params: Iterable[Tensor], lr: float, eps: float = 1e-8, max_norm: float = 0.0, **more: Any
     ) -> None:
-        super().__init__()
-        self.args, self.eps, self.max_norm = args, eps, max_norm
-        self.params = [p for p in params if p.requires_grad]
-        self.lr, self.t = nn.Buffer(torch.tensor(float(lr))), nn.Buffer(torch.tensor(0))
-        self.bias1, self.bias2 = nn.Buffer(torch.tensor(0.0)), nn.Buffer(torch.tensor(0.0))  # 1 - beta^t
-        for i, p in enumerate(self.params):
-            self.register_buffer(f"m{i}", torch.zeros_like(p))
-            self.register_buffer(f"v{i}", torch.zeros_like(p))
+        super().__init__(params, lr, eps=eps, **more)
+        self.args, self.max_norm, self.t = args, max_norm, nn.Buffer(torch.tensor(0, device=self.lr.device))
 
     def minimize(self, loss: Tensor, stats: Stats) -> Stats:
         self.t.add_(1)
-        self.bias1.mul_(0.9).add_(0.1)  # no pow(): Inductor would redo it for every weight
-        self.bias2.mul_(0.999).add_(0.001)
-        if self.args.compile:  # SPEED: backward() and step() would break the graph; this traces whole
-            grads = torch.autograd.grad(loss, self.params, materialize_grads=True)
-            with torch.no_grad():
-                if self.max_norm:
-                    scale = self.max_norm / (torch.stack([g.square().sum() for g in grads]).sum().sqrt() + 1e-6)
-                    grads = tuple(g * scale.clamp(max=1) for g in grads)
-                for i, (p, g) in enumerate(zip(self.params, grads)):
-                    m, v = getattr(self, f"m{i}"), getattr(self, f"v{i}")
-                    m.mul_(0.9).add_(0.1 * g)
-                    v.mul_(0.999).add_(0.001 * g * g)
-                    p.sub_(self.lr / self.bias1 * m / ((v * (1 / self.bias2)).sqrt() + self.eps))
-        else:
-            self.eager.zero_grad()
-            loss.backward(inputs=self.params if self.args.fused_adam else None)
-            if self.max_norm:
-                nn.utils.clip_grad_norm_(self.params, self.max_norm)
-            self.eager.step()
+        with torch.autocast(loss.device.type, enabled=False):  # --bf16 is for the forward pass
+            self.descend(loss, self.max_norm)
         return {name: value.detach() for name, value in stats.items()}
-
-    @functools.cached_property
-    def eager(self) -> torch.optim.Adam:
-        """torch's Adam on the same moments, made during the first step and so after any resume."""
-        if self.args.fused_adam:  # SPEED: one kernel for all tensors, and no Python number for a graph to freeze
-            adam = torch.optim.Adam(self.params, self.lr, eps=self.eps, fused=True, capturable=self.args.cudagraphs)
-        else:
-            adam = torch.optim.Adam(self.params, self.lr.item(), eps=self.eps)
-        for i, p in enumerate(self.params):
-            step = (self.t if self.args.fused_adam else self.t.cpu()) - 1.0
-            adam.state[p] = {"step": step, "exp_avg": getattr(self, f"m{i}"), "exp_avg_sq": getattr(self, f"v{i}")}
-        return adam
 
     def set_lr(self, lr: float) -> None:
         self.lr.fill_(lr)
-        if "eager" in vars(self) and not self.args.fused_adam:
-            self.eager.param_groups[0]["lr"] = self.lr.item()
+
+    @functools.cached_property
+    def eager(self) -> torch.optim.Adam:
+        """torch's Adam on the same rate and moments, for its schedulers. Training never steps it."""
+        adam, sizes = torch.optim.Adam(self.params, self.lr, self.betas, self.eps), [p.numel() for p in self.params]
+        for p, m, v in zip(self.params, self.m.split(sizes), self.v.split(sizes)):
+            adam.state[p] = {"step": self.t.float().cpu(), "exp_avg": m.view_as(p), "exp_avg_sq": v.view_as(p)}
+        return adam
 
 
-def fast_update(fn: Callable[..., Any], args: Args) -> Callable[..., Any]:
-    if args.compile:  # SPEED: no Python between ops, and elementwise ops fuse
-        torch._dynamo.config.trace_autograd_ops = True  # private: lets autograd.grad into the graph
-        options: dict[str, Any] = {"fallback_random": True}  # draw the same random numbers as eager code
-        if torch.__version__ < "2.13":  # these passes would change the order of the draws
-            options |= {"reorder_for_locality": False, "reorder_for_peak_memory": False}
-        if args.device == "cpu":  # call the kernels from C++
-            options |= {"cpp_wrapper": True, "compile_threads": 1}
-        if args.fuse_thin:  # SPEED: to multiply a few rows or columns, a fused loop beats a library call
-            options["post_grad_custom_post_pass"] = thin_matmuls_as_loops()
-        if args.few_guards:  # SPEED: modules and shapes are fixed, so re-check only Python numbers
-            options["guard_filter_fn"] = lambda guards: [
-                type(g.value) in (bool, int, float) and "__import_" not in g.name for g in guards
-            ]
-        fn = torch.compile(fn, fullgraph=True, dynamic=False, options=options)
-    if args.cudagraphs:  # SPEED: one launch replays every kernel
-        fn = CudaGraphs(fn)
-    return fn
+def fast_update(fn: Callable[..., Any], args: Args, **options: Any) -> Callable[..., Any]:
+    if args.fuse_thin:  # SPEED: to multiply a few rows or columns, a fused loop beats a library call
+        options["post_grad_custom_post_pass"] = thin_matmuls_as_loops()
+    fn = speed_up(fn, args, **options)
+    if getattr(args, "bf16", False):  # no cache, as weights change within an update
+        fn = torch.autocast(torch.device(args.device).type, torch.bfloat16, cache_enabled=False)(fn)
+    return CudaGraphs(fn, capture=False) if args.cudagraphs else fn
+
+
+def speed_up(fn: Any, args: Args, **options: Any) -> Any:
+    """Dynamo traces fn, and traces it again when a module or Python value that it reads has changed."""
+    if not args.compile and not args.cudagraphs:
+        return fn
+    options |= {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}  # same draws
+    options |= {"size_asserts": False, "cpp.vec_isa_ok": True, "compile_threads": 1}  # SPEED: quicker calls and start
+    gc.set_threshold(200_000)  # SPEED: tracing makes objects by the million, and few of them are garbage
+
+    def backend(graph: Any, inputs: list[Any]) -> Any:
+        if args.compile:  # SPEED: no Python between ops, and elementwise ops fuse
+            print(f"Compiling {fn.__name__}: up to a minute, or seconds once cached.", flush=True)
+            graph = torch._inductor.compile(graph, inputs, options | {"cpp_wrapper": args.device == "cpu"})
+        return CudaGraph(graph) if args.cudagraphs else graph  # SPEED: one launch replays every kernel
+
+    def call(*inputs: Any) -> Any:
+        try:
+            return traced(*inputs)
+        except torch._dynamo.exc.FailOnRecompileLimitHit:
+            value = torch._dynamo.utils.guard_failures[fn.__code__][-1].reason.splitlines()[0]
+            sys.exit(f"error: a value keeps changing: {value}\nKeep it in an nn.Buffer, and write it with fill_().")
+        except torch._dynamo.exc.Unsupported as error:
+            mend = "Write optimizer.descend(loss) for backward() and step(), and torch.where for an `if` on a tensor."
+            sys.exit(f"error: can't trace `{error.real_stack[-1].line}`\n{mend}")
+
+    torch._dynamo.config.trace_autograd_ops, torch._dynamo.config.skip_nnmodule_hook_guards = True, False
+    traced = torch.compile(fn, backend=backend, fullgraph=True, dynamic=False)
+    return call
+
+
+class CudaGraph:
+    """Runs a call as the warm-up, captures it, and replays it until a tensor is replaced. Outputs are overwritten."""
+
+    def __init__(self, fn: Any) -> None:
+        self.fn, self.stream, self.addresses, self.misses = fn, torch.cuda.Stream(), [-1], 0
+
+    def __call__(self, *tensors: Tensor) -> Any:
+        if (addresses := [x.data_ptr() for x in tensors]) == self.addresses:
+            self.graph.replay()
+            self.misses = 0
+            return self.out
+        if self.misses == 8 or len({x.device for x in tensors}) > 1:
+            sys.exit("error: a tensor is on the CPU, or is replaced at every call. Make it an nn.Buffer, and copy_().")
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            out = self.fn(*tensors)
+        self.graph, self.addresses, self.misses = torch.cuda.CUDAGraph(), addresses, self.misses + 1
+        with torch.cuda.graph(self.graph, stream=self.stream):  # waits for the warm-up, and runs no kernel
+            self.out = self.fn(*tensors)
+        return out
+
+
+class CudaGraphs:
+    """Keeps tensor arguments at fixed addresses, with a CudaGraph for each value of the rest unless fn has its own."""
+
+    def __init__(self, fn: Callable[..., Any], capture: bool = True) -> None:
+        self.fn, self.capture = fn, capture
+        self.graphs: dict[tuple, tuple[Callable[..., Any], list[Tensor]]] = {}
+
+    def __call__(self, *inputs: Any) -> Any:
+        tensors = [x for x in inputs if isinstance(x, Tensor)]
+        key = tuple(x.shape if isinstance(x, Tensor) else x for x in inputs)
+        if key not in self.graphs:
+            static = [x.clone() if isinstance(x, Tensor) else x for x in inputs]
+            call, slots = functools.partial(self.fn, *static), [x for x in static if isinstance(x, Tensor)]
+            self.graphs[key] = CudaGraph(call) if self.capture else call, slots
+        graph, slots = self.graphs[key]
+        for slot, x in zip(slots, tensors):
+            slot.copy_(x)
+        return graph()
 
 
 def thin_matmuls_as_loops() -> Any:
@@ -568,109 +637,131 @@ def fast_policy(fn: Callable[..., Any], args: Args) -> Callable[..., Any]:
     """Turn a function of tensors into the fastest function of NumPy arrays that the switches allow."""
     if args.numpy_policy:  # SPEED: on a few observations NumPy beats both eager and compiled torch
         return NumpyPolicy(fn)
-    return on_host(fn if args.device == "cpu" and not args.cudagraphs else fast_update(fn, args), args.device)
+    if args.cudagraphs:
+        return on_host(CudaGraphs(speed_up(fn, args), capture=False), args.device)
+    return on_host(fn if args.device == "cpu" else speed_up(fn, args), args.device)
 
 
 def on_host(fn: Callable[..., Any], device: str) -> Callable[..., Any]:
+    """On a GPU, only the last copy back waits."""
+
     def call(*arrays: np.ndarray) -> Any:
         with torch.no_grad():
-            out = fn(*[torch.as_tensor(array, device=device) for array in arrays])
-        return out.cpu().numpy() if isinstance(out, Tensor) else tuple(x.cpu().numpy() for x in out)
+            out = fn(*[torch.as_tensor(array).to(device, non_blocking=True) for array in arrays])
+        if isinstance(out, Tensor):
+            return out.cpu().numpy()
+        return tuple(x.numpy() for x in [*[x.to("cpu", non_blocking=True) for x in out[:-1]], out[-1].cpu()])
 
     return call
 
 
-class CudaGraphs:
-    """One CUDA graph for each value of the non-tensor arguments. The next replay overwrites a graph's outputs."""
-
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self.fn, self.stream = fn, torch.cuda.Stream()
-        self.calls: dict[tuple, int] = {}
-        self.graphs: dict[tuple, tuple[torch.cuda.CUDAGraph, list[Any], Any]] = {}
-
-    def __call__(self, *inputs: Any) -> Any:
-        key = tuple(x.shape if isinstance(x, Tensor) else x for x in inputs)
-        if key not in self.graphs:
-            static = [x.clone() if isinstance(x, Tensor) else x for x in inputs]
-            self.calls[key] = self.calls.get(key, 0) + 1
-            if len(self.calls) > 8:
-                raise UserError("--cudagraphs needs a graph per value of a Python argument. Pass a tensor instead.")
-            if self.calls[key] <= 3:  # the first real calls are the warm-up
-                self.stream.wait_stream(torch.cuda.current_stream())
-                with torch.cuda.stream(self.stream):
-                    out = self.fn(*static)
-                torch.cuda.current_stream().wait_stream(self.stream)
-                return out
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=self.stream):  # runs no kernel: the replay below does this call's work
-                self.graphs[key] = graph, static, self.fn(*static)
-        graph, static, out = self.graphs[key]
-        for slot, x in zip(static, inputs):
-            if isinstance(x, Tensor):
-                slot.copy_(x)
-        graph.replay()
-        return out
-
-
 class NumpyPolicy:
-    """Traces a function and rewrites it as NumPy code, kept in `source`, on views of the live weights.
-
-    An op that OPS lacks runs in torch, so an edited network acts correctly. A branch on a tensor fails in the trace.
-    """
-
-    OPS = {
-        "addmm": "{1}.dot({2}) + {0}", "t": "{0}.T", "relu": "np.maximum({0}, 0)", "tanh": "np.tanh({0})",
-        "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "neg": "-{0}", "exp": "np.exp({0})",
-        "log": "np.log({0})", "argmax": "{0}.argmax({1})", "view": "{0}.reshape({1})",
-    }  # fmt: skip
+    """Calls fn on _Arrays. Its Python runs at every call, so whatever an edit changes is followed."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
-        self.fn, self.source, self.calls, self.next_trace = fn, "", 0, 1
+        self.fn = fn
 
     def __call__(self, *arrays: np.ndarray) -> Any:
-        self.calls += 1
-        if self.calls == self.next_trace:  # trace again, ever more rarely, to catch a Python number that changes
-            self.next_trace, old = 8 * self.calls, self.source
-            self.trace(arrays)
-            if old not in ("", self.source):
-                raise UserError("A Python value in the policy changed. Keep it in a tensor, or use --no-numpy-policy.")
-        return self.policy(*arrays)
+        with torch.no_grad():
+            out = self.fn(*map(_Array, arrays))
+        return tuple(x.numpy() for x in out) if isinstance(out, (tuple, list)) else out.numpy()
 
     def trace(self, arrays: tuple[np.ndarray, ...]) -> None:
-        from torch.fx.experimental.proxy_tensor import make_fx
-
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
-            module = make_fx(lambda *xs: self.fn(*xs))(*map(torch.from_numpy, arrays))
-        module.graph.eliminate_dead_code()
-        scope: dict[str, Any] = {"np": np, "torch": torch, "device": lambda type: type, "inf": math.inf}
-        lines = [f"def policy({str(module.graph.find_nodes(op='placeholder'))[1:-1]}):"]
-        for node in module.graph.nodes:
-            if node.op == "get_attr":
-                scope[node.name] = getattr(module, node.target).detach().numpy()
-            elif node.op == "call_function":
-                code = self.OPS.get(node.target.__name__.split(".")[0], "")
-                floats = all(getattr(n.meta.get("val"), "dtype", None) == torch.float32 for n in node.all_input_nodes)
-                if code and floats and not node.kwargs and code.count("{") == len(node.args):
-                    lines.append(f"{node} = {code.format(*node.args)}")
-                else:
-                    scope[f"{node}_op"] = functools.partial(self.in_torch, node.target)
-                    lines.append(f"{node} = {node}_op(*{node.args}, **{node.kwargs})")
-            elif node.op == "output":
-                lines.append(f"return {node.args[0]}")
-        self.source = "\n    ".join(lines)
-        exec(self.source, scope)
-        self.policy = scope["policy"]
+        """Does nothing: there is no trace to refresh."""
 
     @staticmethod
     def in_torch(op: Callable[..., Any], *inputs: Any, **kwargs: Any) -> Any:
-        out = op(*map(NumpyPolicy.tensors, inputs), **kwargs)
-        return out.numpy() if isinstance(out, Tensor) else out  # a tuple's tensors convert as they are picked out
+        out = op(*NumpyPolicy.tensors(inputs), **{name: NumpyPolicy.tensors(x) for name, x in kwargs.items()})
+        return out.numpy() if isinstance(out, Tensor) else out
 
     @staticmethod
     def tensors(x: Any) -> Any:
-        if isinstance(x, (np.ndarray, np.generic)):
-            return torch.from_numpy(np.asarray(x))
-        return list(map(NumpyPolicy.tensors, x)) if isinstance(x, list) else x
+        if isinstance(x, _Array | np.ndarray):
+            return torch.from_numpy(x.array if isinstance(x, _Array) else x)
+        return type(x)(map(NumpyPolicy.tensors, x)) if type(x) in (list, tuple) else x
+
+
+class _Array:
+    """A NumPy array in a tensor's place. What has no NumPy form here runs in torch, on the same memory."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch.from_numpy(self.array), name)
+
+    def numpy(self) -> np.ndarray:
+        return self.array
+
+    def chunk(self, chunks: int, dim: int = 0) -> Any:
+        width, rest = divmod(self.array.shape[-1], chunks)
+        if dim != -1 or rest:
+            return torch.from_numpy(self.array).chunk(chunks, dim)
+        return tuple(_Array(self.array[..., i * width : (i + 1) * width]) for i in range(chunks))
+
+    @classmethod
+    def __torch_function__(cls, op: Any, types: Any, inputs: tuple = (), kwargs: Any = None) -> Any:
+        if op is nn.functional.linear and len(inputs) == 3 and isinstance(inputs[1], nn.Parameter):
+            x, weight, bias = inputs
+            out = x.numpy().dot(_as_numpy(weight, weight.data_ptr()).T)
+            return _Array(out if bias is None else out + bias.numpy())
+        return op(*NumpyPolicy.tensors(inputs), **{name: NumpyPolicy.tensors(x) for name, x in (kwargs or {}).items()})
+
+    @staticmethod
+    def method(name: str, in_numpy: Any) -> Callable[..., Any]:
+        def call(self: _Array, *inputs: Any, **kwargs: Any) -> Any:
+            if in_numpy and not kwargs and self.array.dtype.char == "f" and self.array.ndim > 1:  # a float32 batch
+                if not inputs or (len(inputs) == 1 and type(inputs[0]) in (int, float)):
+                    return _Array(np.asarray(in_numpy(self.array, *inputs)))
+                if type(inputs[0]) in (_Array, Tensor) and (other := inputs[0].numpy()).dtype.char == "f":
+                    return _Array(in_numpy(self.array, other))
+            return _Array.__torch_function__(getattr(Tensor, name), (), (self, *inputs), kwargs)
+
+        return call
+
+
+_IN_NUMPY: dict[str, Any] = {"__add__": np.add, "__sub__": np.subtract, "__mul__": np.multiply, "__rmul__": np.multiply}
+_IN_NUMPY |= {"tanh": np.tanh, "exp": np.exp, "argmax": np.ndarray.argmax}
+_IN_NUMPY |= {"sigmoid": lambda x: np.tanh(x / 2) / 2 + 0.5}
+_OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "neg", "abs", "lt", "le", "gt", "ge"]
+_OPERATORS += ["eq", "ne", "and", "or", "invert", "getitem", "setitem", "len", "iter", "bool", "float", "int"]
+for _name in [*_IN_NUMPY, *[f"__{side}{op}__" for op in _OPERATORS for side in ("", "r", "i")]]:
+    if hasattr(Tensor, _name):  # Python finds operators on the class alone, never through __getattr__
+        setattr(_Array, _name, _Array.method(_name, _IN_NUMPY.get(_name)))
+
+
+class _MLP(nn.Sequential):
+    def forward(self, x: Any) -> Any:
+        if type(x) is _Array:  # SPEED: skips the layers' calls too
+            array = x.array
+            for layer in self:
+                array = numpy_forward(layer, array)
+            return _Array(array)
+        if not torch.is_autocast_enabled(x.device.type):
+            return super().forward(x)
+        for layer in list(self)[:-1]:
+            x = layer(x)
+        with torch.autocast(x.device.type, enabled=False):  # in bf16 a value near 1,000 would move in steps of 4
+            return self[-1](x.float())
+
+
+def numpy_forward(net: Any, x: np.ndarray) -> np.ndarray:
+    """net(x), with stock layers in NumPy. Any other module runs in torch, so an edit costs speed but is followed."""
+    kind = None if net._forward_hooks or net._forward_pre_hooks or "forward" in vars(net) else type(net)
+    if kind is nn.Linear and (bias := net._parameters.get("bias")) is not None:
+        weight = net._parameters["weight"]
+        return x.dot(_as_numpy(weight, weight.data_ptr()).T) + _as_numpy(bias, bias.data_ptr())
+    if kind is nn.ReLU or kind is nn.Tanh:
+        return np.maximum(x, 0) if kind is nn.ReLU else np.tanh(x)
+    if kind is nn.Sequential:
+        return functools.reduce(lambda x, layer: numpy_forward(layer, x), net, x)
+    with torch.no_grad():
+        return net(torch.from_numpy(x)).numpy()
+
+
+@functools.lru_cache
+def _as_numpy(weight: Tensor, address: int) -> np.ndarray:
+    return np.atleast_2d(weight.detach().numpy())  # a live view; `weight.data = ...` changes the address, and the key
 
 
 def has_onednn(device: str) -> bool:
@@ -701,18 +792,23 @@ def onednn_matmuls(device: str) -> Iterator[None]:
 def gym_make(args: Args, **kwargs: Any) -> gym.Env:
     if ":" in args.env_id and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    with explain(f"Can't make {args.env_id}", "Check --env-id and --env-kwargs, and install what the env needs."):
-        return gym.make(args.env_id, **args.env_kwargs | kwargs)
+    mend = "Check --env-id and --env-kwargs, install what the env needs, and write a package's env as package:Name."
+    if args.env_id.startswith("ALE/") or "NoFrameskip" in args.env_id:
+        mend = "Atari games train in ppo_atari_fast.py and dqn_atari_fast.py. Check --env-id and --env-kwargs."
+    own = _literal(repr(args.env_kwargs), args.env_kwargs)  # a copy, since an env may change what it is given
+    with explain(f"Can't make {args.env_id}", mend):
+        return gym.make(args.env_id, **own | kwargs)
 
 
 class Adapter(gym.Wrapper):
     """Gives the agent flat observations and flat, zero-based actions, and the env only actions inside its space."""
 
-    def __init__(self, env: gym.Env, rescale: bool = False, flatten: bool = True) -> None:
+    def __init__(self, env: gym.Env, rescale: bool = False, flatten: bool = True, units: Any = None) -> None:
+        """`rescale` maps [-1, 1] to the bounds. `units` is a function that gives a Box another centre and radius."""
         seen: Any = env.observation_space
-        if flatten and not seen.is_np_flattenable:
-            raise UserError(f"{seen} has no fixed size. Give it one with TransformObservation in make_env.")
         if flatten and not (isinstance(seen, gym.spaces.Box) and len(seen.shape) == 1):
+            with explain(f"{seen} has no fixed size", "Give it one with TransformObservation in make_env."):
+                gym.spaces.flatdim(seen)
             env = gym.wrappers.FlattenObservation(env)
         super().__init__(env)
         if flatten:
@@ -722,14 +818,19 @@ class Adapter(gym.Wrapper):
         self.space = space
         self.first = int(space.start) if isinstance(env.action_space, gym.spaces.Discrete) else None
         if self.first is not None:  # Discrete
-            self.action_space = gym.spaces.Discrete(int(self.space.n))
+            self.action_space = gym.spaces.Discrete(int(space.n))
             return
-        self.action_space = gym.spaces.Box(-1, 1, (self.space.low.size,))
+        self.action_space = gym.spaces.Box(-1, 1, (space.low.size,))
         if rescale:
-            low, high = self.space.low.astype(float), self.space.high.astype(float)
+            low, high = space.low.astype(float), space.high.astype(float)
             if max(np.abs(low).max(), np.abs(high).max()) > 1e18:
-                raise UserError(f"Actions need finite bounds, not {self.space}. Bound them, or use ppo_fast.py.")
+                raise UserError(f"Actions need finite bounds, not {space}. Bound them, or use ppo_fast.py.")
             self.centre, self.radius = (high + low) / 2, (high - low) / 2
+        elif units:
+            self.centre, self.radius = units(space)
+            self.rescale = bool(np.any(self.centre != 0) or np.any(self.radius != 1))
+            if self.rescale:
+                _say_once(f"Rescaling the policy's actions to {space}. --no-rescale-actions only clips them.")
 
     def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
         obs, info = self.env.reset(**kwargs)
@@ -744,18 +845,77 @@ class Adapter(gym.Wrapper):
             action = action if self.space.dtype.kind == "f" else action.round()
             action = np.asarray(np.minimum(np.maximum(action, self.space.low), self.space.high), self.space.dtype)
         obs, reward, terminated, truncated, info = self.env.step(action)
+        reward = reward.item() if isinstance(reward, np.ndarray) else reward
         return np.array(obs, self.obs_dtype), float(reward), bool(terminated), bool(truncated), info
 
 
 def vectorize(make: Callable[[], gym.Env], args: Args) -> gym.vector.VectorEnv:
-    def in_worker() -> gym.Env:
-        if os.getpid() != parent:  # a signal to the process group must leave the envs alive while the run saves
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, signal.SIG_IGN)
-        return make()
+    if args.async_envs:
+        return _Workers(make, args)
+    return gym.vector.SyncVectorEnv([make] * args.num_envs, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
 
-    parent, kind = os.getpid(), gym.vector.AsyncVectorEnv if args.async_envs else gym.vector.SyncVectorEnv
-    return kind([in_worker] * args.num_envs, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+
+class _Workers(gym.vector.AsyncVectorEnv):
+    """Each env in a process from a fresh server: a fork of this one would inherit its threads' locks."""
+
+    def __init__(self, make: Callable[[], gym.Env], args: Args) -> None:
+        specs = [copy.copy(spec) for name, spec in gym.registry.items() if name.startswith(args.env_id)]
+        for spec in specs:  # the workers don't run the main program, so what it has registered travels by value
+            if isinstance(spec.entry_point, str):
+                spec.entry_point = gym.envs.registration.load_env_creator(spec.entry_point)
+        starts = [functools.partial(_start_worker, make, args, specs, os.getpid(), i) for i in range(args.num_envs)]
+        multiprocessing.set_forkserver_preload(["torch", "gymnasium"])
+        cloudpickle.register_pickle_by_value(sys.modules[__name__])
+        self.processes, same_step = [], gym.vector.AutoresetMode.SAME_STEP
+        with mock.patch.multiple(sys.modules["__main__"], create=True, __spec__=None, __file__=None), self._watched():
+            super().__init__(starts, context="forkserver", autoreset_mode=same_step)
+        self.error_queue.get = functools.partial(self.error_queue.get, timeout=5)  # type: ignore[method-assign]
+
+    def step(self, actions: Any) -> Any:
+        with self._watched():
+            return super().step(actions)
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, ConnectionError) as error:
+            self.close()
+            raise UserError("An env's process died. Its error is above, or shows with --no-async-envs.") from error
+
+    def close_extras(self, *_: Any, **__: Any) -> None:
+        """Asks the workers to close, then kills what is left of them and of their children."""
+        for pipe in getattr(self, "parent_pipes", []):
+            with contextlib.suppress(OSError, AttributeError):  # a dead worker's pipe is broken, or None
+                pipe.send(("close", None))
+        deadline = time.time() + 3
+        for worker in self.processes:
+            worker.join(max(deadline - time.time(), 0))
+            with contextlib.suppress(OSError):
+                os.killpg(worker.pid, signal.SIGKILL)
+            worker.kill()
+
+
+def _start_worker(make: Callable[[], gym.Env], args: Args, specs: list[Any], parent: int, index: int) -> gym.Env:
+    if os.getpid() == parent:  # the vector env makes one here, to read its spaces
+        return make()
+    os.setsid()  # out of reach of the terminal's signals, so that the envs live while the run saves
+    signal.signal(signal.SIGTERM, lambda *_: None)  # and of a scheduler's
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    multiprocessing.current_process().daemon = False  # so the env may start processes, in the usual way
+    multiprocessing.set_start_method(None, force=True)
+    torch.set_num_threads(args.num_threads)
+    threadpoolctl.threadpool_limits(args.num_threads)
+    gym.registry.update({spec.id: spec for spec in specs})
+    seed_everything(_mix(args.seed, index))
+    return _SeedGlobals(make())
+
+
+class _SeedGlobals(gym.Wrapper):
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        if seed is not None:
+            seed_everything(_mix(seed))
+        return self.env.reset(seed=seed, options=options)
 
 
 class Envs:
@@ -768,12 +928,15 @@ class Envs:
         self.lean = self.vector.envs if args.lean_envs and isinstance(self.vector, gym.vector.SyncVectorEnv) else []
         self.returns, self.lengths = [0.0] * args.num_envs, [0] * args.num_envs
         self.recent: deque[float] = deque(maxlen=20)
+        self.successes: deque[float] = deque(maxlen=100)
         self.info: dict[str, Any] = {}  # the vector env's; empty under --lean-envs
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, ...]:
         """Returns next_obs, reward, terminated, truncated, and the observation to act on, which follows any reset."""
+        if action.dtype.kind == "f" and math.isnan(np.vdot(action, action)):  # faster than isnan().any()
+            raise self.not_finite("action", action)
         if self.lean:  # SPEED: the vector env spends longer on batching and infos than a simple env does on its step
-            *fields, _ = zip(*[env.step(action[i]) for i, env in enumerate(self.lean)])
+            *fields, infos = zip(*[env.step(action[i]) for i, env in enumerate(self.lean)])
             next_obs, reward, terminated, truncated = map(np.array, fields)
             obs = next_obs.copy()
         else:
@@ -786,18 +949,25 @@ class Envs:
             if not math.isfinite(r):
                 raise self.not_finite("reward", action)
             if terminated[i] or truncated[i]:
+                self._log_episode(i, infos[i] if self.lean else _info_of(i, self.info.get("final_info", {})))
                 if self.lean:
                     obs[i] = self.lean[i].reset()[0]
                 else:
                     next_obs[i] = self.info["final_obs"][i]
                 if not np.isfinite(obs[i]).all():
                     raise self.not_finite("observation", action)
-                self.log({"charts/episodic_return": self.returns[i], "charts/episodic_length": self.lengths[i]})
-                self.recent.append(self.returns[i])
-                self.returns[i], self.lengths[i] = 0.0, 0
         if obs.dtype.kind == "f" and np.count_nonzero(np.isfinite(next_obs)) < obs.size:  # faster than all()
             raise self.not_finite("observation", action)
         return next_obs, reward, terminated, truncated, obs
+
+    def _log_episode(self, i: int, info: dict[str, Any]) -> None:
+        row = _episode_row(self.returns[i], self.lengths[i], info)
+        self.returns[i], self.lengths[i] = 0.0, 0
+        self.recent.append(row["charts/episodic_return"])
+        if "info/is_success" in row:
+            self.successes.append(row["info/is_success"])
+            row["charts/success_rate"] = sum(self.successes) / len(self.successes)
+        self.log(row)
 
     def not_finite(self, what: str, action: np.ndarray) -> UserError:
         if not np.isfinite(action).all():
@@ -805,44 +975,96 @@ class Envs:
         return UserError(f"The env gave a NaN or infinite {what} at step {self.count}. Fix it, then --resume.")
 
 
+def _info_of(i: int, infos: dict[str, Any]) -> dict[str, Any]:
+    """One env's part of a vector env's info, where the mask _key says which envs gave key."""
+    given = {key: x for key, x in infos.items() if f"_{key}" in infos and infos[f"_{key}"][i]}
+    return {key: _info_of(i, x) if isinstance(x, dict) else x[i] for key, x in given.items()}
+
+
+def _episode_row(total: float, length: int, info: dict[str, Any]) -> dict[str, float]:
+    if isinstance(inner := info.get("episode"), dict) and {"r", "l"} <= inner.keys():  # before any reward wrapper
+        total, length = np.asarray(inner["r"]).item(), np.asarray(inner["l"]).item()
+    arrays = {key: np.asarray(x) for key, x in info.items() if isinstance(x, int | float | np.generic | np.ndarray)}
+    numbers = {f"info/{key}": float(x.item()) for key, x in arrays.items() if x.size == 1 and x.dtype.kind in "biuf"}
+    numbers = {key: x for key, x in numbers.items() if math.isfinite(x)}  # JSON has no NaN
+    return {"charts/episodic_return": total, "charts/episodic_length": length} | numbers
+
+
 def evaluate(agent: Agent, args: Args, video: Path | None = None) -> list[float]:
     """Greedy returns on a new env with fixed seeds. Training's random state is left as it was."""
-    state, returns = random_state(args.device), [0.0] * args.eval_episodes
-    seed_everything(0)
-    env = make_env(args, render_mode="rgb_array") if video else make_env(args)
-    if video:
-        env = gym.wrappers.RecordVideo(env, str(video), episode_trigger=lambda episode: episode == 0)
-    agent.eval()
-    with env:
+    return [row["charts/episodic_return"] for row in _play(agent, args, video)]
+
+
+def _play(agent: Agent, args: Args, video: Path | None) -> list[dict[str, float]]:
+    rows = []
+    with contextlib.ExitStack() as stack:
+        stack.callback(set_random_state, random_state(args.device), args.device)
+        for module in agent.modules():
+            stack.callback(setattr, module, "training", module.training)
+        seed_everything(0)
+        env = stack.enter_context(_Film(args, video) if video else make_env(args))
+        agent.eval()
         for episode in range(args.eval_episodes):
-            policy, (obs, _) = agent.greedy(), env.reset(seed=1_000_000 + episode)
+            policy, (obs, _), rewards = agent.greedy(), env.reset(seed=1_000_000 + episode), []
             for _step in range(args.eval_max_steps):
-                obs, reward, terminated, truncated, _ = env.step(policy(obs[None])[0])
-                returns[episode] += float(reward)
+                obs, reward, terminated, truncated, info = env.step(policy(obs[None])[0])
+                rewards.append(float(reward))
                 if terminated or truncated:
                     break
-    agent.train()
-    set_random_state(state, args.device)
-    return returns
+            rows.append(_episode_row(sum(rewards), len(rewards), info))
+    return rows
+
+
+class _Film(gym.Wrapper):
+    """Streams the first episode to a file, frame by frame."""
+
+    def __init__(self, args: Args, folder: Path) -> None:
+        import imageio
+
+        super().__init__(make_env(args, render_mode="rgb_array"))
+        folder.mkdir(parents=True, exist_ok=True)
+        path, fps = folder.resolve() / "rl-video-episode-0.mp4", self.metadata.get("render_fps", 30)
+        self.writer, self.episodes = imageio.get_writer(path, fps=fps, macro_block_size=2), 0
+
+    def reset(self, **kwargs: Any) -> Any:
+        self.episodes += 1
+        return self.shoot(self.env.reset(**kwargs))
+
+    def step(self, action: Any) -> Any:
+        return self.shoot(self.env.step(action))
+
+    def shoot(self, outcome: Any) -> Any:
+        if self.episodes == 1:
+            self.writer.append_data(np.asarray(self.env.render()))
+        return outcome
+
+    def close(self) -> None:
+        self.writer.close()
+        self.env.close()
 
 
 # -------- The run: its folder, log, checkpoints and random state. --------
 
 
 class Run(contextlib.ExitStack):
-    """A run's envs, folder, log, checkpoints and signals."""
+    """A run's envs, folder, log, checkpoints and signals. However its `with` block ends, _save_and_stop runs."""
 
-    FORMAT = 1
+    FORMAT = 2
 
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.args, self.began, self.updates, self.signal = args, time.time(), 0, 0
+        self.saved_step, self.evaluated_step, self.leaving = 0, -1, False
         self.stats: dict[str, Any] = {}
         self.wandb: Any = None
         self.group = re.sub(r"[^\w.+-]", "_", f"{args.env_id}__{args.exp_name}-{mode(args)}")
         self.name = f"{self.group}__{args.seed}__{int(self.began * 1000)}"
         self.dir = Path(args.run_dir or f"runs/{self.name}")
+        if getattr(args, "rescale_actions", False) is None:  # on, but for a run that began without it
+            old = read_config(self.dir) if args.resume else {}
+            vars(args)["rescale_actions"] = old.get("rescale_actions", not old)
         prepare_machine(args)
+        _try_evaluation(args)
         seed_everything(args.seed)
         self.envs = Envs(args, self.log)
         self.callback(self.envs.vector.close)
@@ -852,48 +1074,130 @@ class Run(contextlib.ExitStack):
         args, self.parts = self.args, parts
         if args.onednn:
             self.enter_context(onednn_matmuls(args.device))
-        if args.capture_video:
-            mend = "Run pip install moviepy pygame-ce. Headless MuJoCo also needs MUJOCO_GL=egl."
-            with explain("Can't film", mend), tempfile.TemporaryDirectory() as folder:  # fail now, not at the end
-                evaluate(parts["agent"], dataclasses.replace(args, eval_episodes=1, eval_max_steps=2), Path(folder))
+        if args.init_from and not (self.dir / "checkpoint.pt").exists():
+            self._init_from(Path(args.init_from))
         with explain(f"Can't use {self.dir}", "Choose a --run-dir that is writable and not in use."):
             self.dir.mkdir(parents=True, exist_ok=True)
             self.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
         if not args.resume and any((self.dir / f).exists() for f in ("config.json", "metrics.jsonl", "checkpoint.pt")):
             raise UserError(f"{self.dir} already holds a run. Add --resume, or choose another --run-dir.")
-        old, config = read_config(self.dir), json.loads(json.dumps(dataclasses.asdict(args), default=repr))
-        if changed := [f"{flag(k)} was {old[k]}" for k in hyperparameters(args) if old.get(k, config[k]) != config[k]]:
+        old, config = read_config(self.dir), _as_json(dataclasses.asdict(args))
+        saved = config | _as_json(old)
+        if changed := [f"{flag(k)} was {old[k]}" for k in hyperparameters(args) if saved[k] != config[k]]:
             raise UserError(f"Can't resume: {', '.join(changed)}. Keep the old values, or choose another --run-dir.")
-        log_bytes = self.load() if (self.dir / "checkpoint.pt").exists() else 0
+        if (self.dir / "checkpoint.pt").exists():
+            self.load()
+        self._open_log(old.get("total_timesteps", math.inf))
         config |= {"mode": mode(args), "run_name": old.get("run_name", self.name), "wandb_id": old.get("wandb_id")}
         config |= {f"{m.__name__}_version": str(m.__version__) for m in (torch, gym, np)}
-        if args.track:
-            self.track(config)
-        write_atomically(self.dir / "config.json", lambda f: f.write(json.dumps(config, indent=1).encode()))
-        write_atomically(self.dir / "script.py", lambda f: f.write(SOURCE))
-        if self.wandb:
-            self.wandb.save(self.dir / "script.py", base_path=self.dir, policy="now")
+        trains = self.envs.count < args.total_timesteps  # a run that trains nothing rewrites nothing
+        if args.track and (trains or self.evaluated_step < self.envs.count):
+            self.track(config if trains else _as_json(config | old))
+        if trains:
+            self._write_record(config | {"env_kwargs_typed": repr(args.env_kwargs)})
         self.file = self.enter_context((self.dir / "metrics.jsonl").open("ab", buffering=0))
-        self.file.truncate(min(log_bytes, self.file.tell()))  # rows after the checkpoint are about to be redone
-        with contextlib.suppress(ValueError):  # only the main thread may handle signals
-            for number in (signal.SIGINT, signal.SIGTERM):
-                previous = signal.signal(number, lambda number, _: setattr(self, "signal", number))
-                self.callback(signal.signal, number, previous)
+        self._catch_signals()
+        self.push(self._save_and_stop)
         print(f"{self.dir}: {mode(args)} on {args.device}, from step {self.envs.count}", flush=True)
-        if args.compile:
-            print("The first update compiles: up to a minute, or seconds once cached.", flush=True)
-        return self.envs.vector.reset(seed=(1000 * args.seed + self.envs.count) % 2**31)[0]
+        if args.total_timesteps <= getattr(args, "learning_starts", 0):
+            _say("warning: --total-timesteps isn't above --learning-starts, so this run will make no update.")
+        fresh = self.envs.count == 0 and args.num_envs <= 1000  # env i gets seed + i, so each --seed owns 1,000
+        return self.envs.vector.reset(seed=1000 * args.seed % 2**31 if fresh else _mix(args.seed, self.envs.count))[0]
+
+    def _init_from(self, folder: Path) -> None:
+        config, state, agent = read_config(folder), read_checkpoint(folder), self.parts["agent"]
+        for name in ("norm_obs", "rescale_actions"):  # they say what the weights' inputs and outputs mean
+            if bool(config.get(name)) != bool(getattr(self.args, name, False)):
+                raise UserError(f"{folder} needs {flag(name)}={bool(config.get(name))}. Add that flag.")
+        new = tuple(f"{name}." for name, module in agent.named_modules() if isinstance(module, Optimizer))
+        new += () if config.get("autotune") and getattr(self.args, "autotune", False) else ("log_alpha",)
+        with explain(f"Can't start from {folder}", "Use its script, --hidden-sizes and spaces."):
+            weights = {name: x for name, x in state["agent"].items() if not name.startswith(new)}
+            agent.load_state_dict({name: x for name, x in agent.state_dict().items() if name.startswith(new)} | weights)
+            for name in self.parts.keys() & {"obs_norm", "return_norm"}:
+                self.parts[name].load_state_dict(state[name])
+
+    def _open_log(self, old_total: float) -> None:
+        """Rows after the checkpoint are about to be redone, so they move to another file, as do torn ones."""
+        path, kept, dropped = self.dir / "metrics.jsonl", list[bytes](), list[bytes]()
+        for line in path.read_bytes().splitlines() if path.exists() else []:
+            row = {"global_step": math.nan}
+            with contextlib.suppress(ValueError):
+                row = json.loads(line)
+            if row["global_step"] >= old_total and not self.saved_step:
+                raise UserError(f"{self.dir} has finished, and has no checkpoint. Choose another --run-dir.")
+            (kept if row["global_step"] <= self.saved_step else dropped).append(line + b"\n")
+            if row["global_step"] <= self.saved_step and "eval/return_mean" in row:
+                self.evaluated_step = int(row["global_step"])
+        if dropped:
+            with open(self.dir / "metrics-dropped.jsonl", "ab") as file:
+                file.writelines(dropped)
+        if path.exists() and path.stat().st_size != sum(map(len, kept)):
+            write_atomically(path, lambda file: file.writelines(kept))
+
+    def _write_record(self, config: dict[str, Any]) -> None:
+        write_atomically(self.dir / "config.json", lambda file: file.write(json.dumps(config, indent=1).encode()))
+        script = self.dir / "script.py"
+        if SOURCE:
+            if self.saved_step and script.exists() and script.read_bytes() != SOURCE:
+                script.replace(self.dir / f"script-until-{self.saved_step}.py")
+            write_atomically(script, lambda file: file.write(SOURCE))
+        if SOURCE and self.wandb:
+            self.wandb.save(script, base_path=self.dir, policy="now")
+
+    def _catch_signals(self) -> None:
+        names = ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGVTALRM", "SIGPROF", "SIGPWR")
+        fatal = [n for n in signal.Signals if n.name in names and signal.getsignal(n) == signal.SIG_DFL]
+        self.timer = threading.Timer(5, lambda: os.kill(os.getpid(), self.signal))  # for a step that hangs
+        with contextlib.suppress(ValueError):  # only the main thread may handle signals
+            for number in (signal.SIGINT, signal.SIGTERM, *fatal):
+                self.callback(signal.signal, number, signal.signal(number, self._on_signal))
+
+    def _on_signal(self, number: int, frame: Any) -> None:
+        if self.leaving:
+            return
+        if self.signal:
+            raise SystemExit(128 + number)
+        self.signal = number
+        self.timer.start()
+        _say("Stopping: saving after this step, or in 5 seconds. Signal again to save and exit at once.")
+
+    def _save_and_stop(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self.leaving = True
+        self.timer.cancel()
+        try:
+            if self.envs.count > self.saved_step:
+                self.save()
+        except UserError as refusal:
+            if error is None:
+                raise
+            _say(f"Not saved, so any earlier checkpoint stays. {str(refusal).splitlines()[0]}")
+        self.leaving = False
+        if self.saved_step and (error or self.signal):
+            _say(f"Saved at step {self.saved_step}. Continue with --run-dir {shlex.quote(str(self.dir))} --resume")
+        if self.signal:  # it may have killed the compiler or the output's reader, whose errors are then no news
+            raise SystemExit(128 + self.signal)
+        if self.args.compile and isinstance(error, torch._dynamo.exc.BackendCompilerFailed):
+            cause = next((line for line in str(error).splitlines() if "error:" in line), str(error))
+            mend = "Check the compiler, and keep Python and TORCHINDUCTOR_CACHE_DIR on usable paths without spaces."
+            raise UserError(f"Compiling failed: {' '.join(cause.split())[:300]}\n{mend}") from error
 
     def track(self, config: dict[str, Any]) -> None:
-        args, mend = self.args, "Run wandb login, or set WANDB_MODE=offline."
-        with explain("wandb can't start", mend):
+        args = self.args
+        with explain("wandb can't start", "Run wandb login, or set WANDB_MODE=offline."):
             import wandb
 
             self.wandb = wandb.init(
-                project=args.wandb_project_name, entity=args.wandb_entity, group=args.wandb_group or self.group,
-                name=config["run_name"], id=config["wandb_id"], resume="allow", dir=self.dir,
-            )  # fmt: skip
-        self.push(lambda _, error, __: self.wandb.finish(exit_code=int(isinstance(error, Exception))))
+                project=args.wandb_project_name,
+                entity=args.wandb_entity,
+                group=args.wandb_group or self.group,
+                name=config["run_name"],
+                id=config["wandb_id"],
+                resume="allow",
+                dir=self.dir,
+            )
+        # 255 is what wandb itself reports for a run that Ctrl-C has stopped
+        self.push(lambda _, error, __: self.wandb.finish(exit_code=255 if self.signal else int(error is not None)))
         config["wandb_id"] = self.wandb.id
         self.wandb.config.update(config, allow_val_change=True)
         self.wandb.define_metric("*", step_metric="global_step")  # wandb's own step can't go back after a resume
@@ -903,28 +1207,25 @@ class Run(contextlib.ExitStack):
         args, envs = self.args, self.envs
         bar = self.enter_context(tqdm(total=args.total_timesteps, initial=envs.count, unit=" steps", disable=None))
         self.last_report = envs.count, time.time()
-        chores = [
-            (args.log_every, lambda: self.report(bar)),
-            (args.eval_every, self.evaluate),
-            (args.save_every, self.save),
-        ]
+        chores = [(args.log_every, lambda: self.report(bar)), (args.eval_every, self.evaluate)]
+        chores += [(args.save_every, self.save), (100, lambda: bar.update(envs.count - bar.n))]
+        chores, due = [(every, chore) for every, chore in chores if every], 0
         while (step := envs.count) < args.total_timesteps:
             yield step
-            bar.update(envs.count - step)
-            if envs.count >= args.total_timesteps:
-                self.report(bar)
-                try:
-                    self.evaluate()
-                finally:
-                    self.save()
-                return
-            for every, chore in chores:
-                if every and envs.count // every > step // every:
-                    chore()
-            if self.signal:
-                self.save()
-                tqdm.write(f"Saved at step {envs.count}. Continue with --run-dir {self.dir} --resume")
+            if due <= envs.count < args.total_timesteps:
+                for every, chore in chores:
+                    if envs.count // every > step // every:
+                        chore()
+                due = min((envs.count // every + 1) * every for every, _ in chores)
+            if self.signal and envs.count < args.total_timesteps:
                 raise SystemExit(128 + self.signal)
+        if envs.count > self.saved_step:
+            bar.update(envs.count - bar.n)
+            self.report(bar)
+            self.save()
+        if self.evaluated_step < envs.count and not self.signal:
+            envs.vector.close()  # some simulators allow one open instance
+            self.evaluate()
 
     def log(self, row: dict[str, float]) -> None:
         row = {"global_step": self.envs.count, "charts/wall_time": round(time.time() - self.began, 3), **row}
@@ -939,8 +1240,7 @@ class Run(contextlib.ExitStack):
     def checked_stats(self, *tensors: Tensor) -> dict[str, float]:
         stats = {name if "/" in name else f"losses/{name}": float(value) for name, value in self.stats.items()}
         if not all(map(math.isfinite, stats.values())) or any(x.isnan().any() for x in tensors):
-            steps = f"between steps {self.last_report[0]} and {self.envs.count}"
-            raise UserError(f"Training diverged: NaN in the loss or weights {steps}. Lower the learning rate.")
+            raise UserError(f"Training diverged: NaN in the loss or weights by step {self.envs.count}. Lower the rate.")
         return stats
 
     def report(self, bar: tqdm) -> None:
@@ -960,51 +1260,96 @@ class Run(contextlib.ExitStack):
         if not self.args.eval_episodes:
             return
         video = self.dir / "videos" / f"step-{self.envs.count}" if self.args.capture_video else None
-        returns = evaluate(self.parts["agent"], self.args, video)
-        self.log({"eval/return_mean": float(np.mean(returns)), "eval/return_std": float(np.std(returns))})
+        rows = _play(self.parts["agent"], self.args, video)
+        returns = [row["charts/episodic_return"] for row in rows]
+        for value in returns:
+            self.log({"eval/episodic_return": value})
+        keys = dict.fromkeys(key for row in rows for key in row if key.startswith("info/"))
+        means = {f"eval/{key}": float(np.mean([row[key] for row in rows if key in row])) for key in keys}
+        if "info/is_success" in keys:  # an episode that doesn't say has failed
+            means["eval/success_rate"] = float(np.mean([row.get("info/is_success", 0) for row in rows]))
+        self.log({"eval/return_mean": float(np.mean(returns)), "eval/return_std": float(np.std(returns))} | means)
         tqdm.write(f"step {self.envs.count}: greedy return {np.mean(returns):.1f} +/- {np.std(returns):.1f}")
         if video and self.wandb:
-            clip = sys.modules["wandb"].Video(str(next(video.glob("*.mp4"))), format="mp4")
+            import wandb
+
+            clip = wandb.Video(str(next(video.glob("*.mp4"))), format="mp4")
             self.wandb.log({"global_step": self.envs.count, "eval/video": clip})
 
     def save(self) -> None:
         self.checked_stats(*self.parts["agent"].state_dict().values())  # never replace a good checkpoint with NaNs
-        os.fsync(self.file.fileno())
+        with contextlib.suppress(OSError):  # a log that fails is no reason to lose the weights
+            os.fsync(self.file.fileno())
         state = {name: part.state_dict() for name, part in self.parts.items()}
         state |= {"format": self.FORMAT, "global_step": self.envs.count, "updates": self.updates}
         state |= {"wall_time": time.time() - self.began, "log_bytes": os.fstat(self.file.fileno()).st_size}
         state |= {"random": random_state(self.args.device)}
-        write_atomically(self.dir / "checkpoint.pt", lambda f: torch.save(state, f))
+        write_atomically(self.dir / "checkpoint.pt", lambda file: torch.save(state, file))
+        self.saved_step = self.envs.count
 
     def load(self) -> int:
         state = read_checkpoint(self.dir)
         with explain("The checkpoint doesn't fit this script", f"Resume with {self.dir / 'script.py'}."):
             for name, part in self.parts.items():
                 part.load_state_dict(state[name])
-        self.envs.count, self.updates = state["global_step"], state["updates"]
-        self.began -= state["wall_time"]
+        self.envs.count = self.saved_step = state["global_step"]
+        self.updates, self.began = state["updates"], self.began - state["wall_time"]
         set_random_state(state["random"], self.args.device)
         if self.envs.count >= self.args.total_timesteps:
             print(f"This run finished at step {self.envs.count}. Raise --total-timesteps to extend it.")
         return state["log_bytes"]
 
 
+def _try_evaluation(args: Args) -> None:
+    """Fail now, not after hours."""
+    if args.capture_video:
+        mend = "Run pip install 'imageio[ffmpeg]' pygame-ce. Headless MuJoCo also needs MUJOCO_GL=egl."
+        with explain("Can't film", mend), tempfile.TemporaryDirectory() as folder, _Film(args, Path(folder)) as env:
+            env.reset(seed=0)
+    if args.eval_every and args.eval_episodes:
+        with make_env(args):
+            try:
+                make_env(args).close()
+            except UserError as error:
+                raise UserError(
+                    "This env can't be open twice. Drop --eval-every: the end is still evaluated."
+                ) from error
+
+
 def read_config(folder: Path) -> dict[str, Any]:
     if not (folder / "config.json").exists() and not (folder / "checkpoint.pt").exists():
         return {}
     with explain(f"Can't read {folder / 'config.json'}", "Restore it, or choose another --run-dir."):
-        return json.loads((folder / "config.json").read_bytes())
+        config = json.loads((folder / "config.json").read_bytes())
+        typed = _literal(config.get("env_kwargs_typed", ""), None)  # JSON turns tuples to lists, and keys to text
+    return config | {"env_kwargs": typed} if typed and _as_json(typed) == config["env_kwargs"] else config
 
 
 def read_checkpoint(folder: Path) -> dict[str, Any]:
-    with explain(f"Can't read {folder / 'checkpoint.pt'}", "Restore it, or choose another --run-dir."):
+    with explain(f"Can't read {folder / 'checkpoint.pt'}", "Restore it, or choose another folder."):
         with zipfile.ZipFile(folder / "checkpoint.pt") as archive:
             if archive.testzip():  # torch.load skips the checksums
                 raise ValueError("it is damaged")
         state = torch.load(folder / "checkpoint.pt", map_location="cpu", weights_only=True, mmap=True)
         if state["format"] > Run.FORMAT:
             raise UserError(f"{folder} has checkpoint format {state['format']}. Open it with a newer script.")
-    return state
+        return state | {"agent": _from_format_1(state["agent"])} if state["format"] == 1 else state
+
+
+def _from_format_1(agent: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Format 1 stacks the two critics' tensors, and has a pair of Adam moments for each tensor."""
+    new, moments = {}, defaultdict[str, list[Tensor]](list)
+    for name, x in agent.items():
+        if match := re.fullmatch(r"(.*optimizer\.[mv])\d+", name):
+            moments[match[1]].append(x)
+        elif "critics.net." in name:
+            new |= {name.replace("critics.net.", f"critics.{i}."): x[i] for i in range(2)}
+        else:
+            new[name] = x
+    for name, parts in moments.items():
+        rows = 2 if name.startswith("critic_optimizer.") else 1
+        new[name] = torch.cat([x.reshape(rows, -1) for x in parts], dim=1).flatten()
+    return new
 
 
 def write_atomically(path: Path, write: Callable[[Any], Any]) -> None:
@@ -1033,6 +1378,11 @@ def filled(tensor: Tensor, count: int) -> Tensor:
     return torch.from_numpy(tensor[:count].cpu().numpy())  # torch.save would write a plain slice's whole storage
 
 
+def _mix(*numbers: int) -> int:
+    """A seed that shares no stream with its neighbours', with room above it for one seed an env."""
+    return 2**30 + int(np.random.SeedSequence([len(numbers), *numbers]).generate_state(1)[0]) % (2**30 - 2**20)
+
+
 def seed_everything(seed: int) -> None:
     for seeder in (random.seed, np.random.seed, torch.manual_seed):
         seeder(seed)
@@ -1057,20 +1407,40 @@ def set_random_state(state: dict[str, Any], device: str) -> None:
 def prepare_machine(args: Args) -> None:
     with explain(f"Can't use --device {args.device}", "Use --device cpu, or install a torch built for that device."):
         torch.zeros(1, device=args.device)
-    if args.cudagraphs and not (args.device.startswith("cuda") and torch.cuda.is_available()):
+    cuda, cpu = args.device.startswith("cuda"), torch.cpu.get_capabilities()
+    if args.cudagraphs and not cuda:
         raise UserError("--cudagraphs needs a CUDA GPU. Add --device cuda, or drop --cudagraphs.")
     if args.device.startswith("cuda:"):
         torch.cuda.set_device(args.device)  # streams and graphs belong to the current device
+    if cuda:
+        torch.backends.cudnn.allow_tf32 = False  # float32 convolutions, like the matmuls
+    if cuda and args.compile and not args.cudagraphs:
+        _say_once("Add --cudagraphs to launch each update's kernels at once.")
+    if getattr(args, "bf16", False) and args.device == "cpu" and not (cpu.get("avx512_bf16") or cpu.get("bf16")):
+        _say_once("This CPU has no bf16 instructions, so --bf16 will be far slower than float32.")
     if args.compile:
-        compiler = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
-        if not shutil.which(compiler):
-            raise UserError(f"--compile needs a C++ compiler and can't find {compiler}. Install it, or set CXX.")
+        _need_compiler("--compile", "CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
+    if cuda and (args.compile or (hasattr(args, "num_critics") and getattr(args, "batched_values", False))):
+        _need_compiler("Triton", "CC", "gcc")  # torch's eager bmm uses Triton too
+    if args.compile or args.cudagraphs:
+        with explain("Can't use the compile cache", "Set TORCHINDUCTOR_CACHE_DIR to a folder that you can write."):
+            from torch._inductor.codecache import cache_dir  # private
+
+            tempfile.TemporaryFile(dir=cache_dir()).close()
         torch.compiler.reset()  # earlier runs in this process would count towards the recompile limit
     torch.set_num_threads(args.num_threads)
     threadpoolctl.threadpool_limits(args.num_threads)
     if args.keep_heap and sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         libc.mallopt(-1, 256 << 20)  # SPEED: M_TRIM_THRESHOLD and M_MMAP_THRESHOLD. By default glibc returns an
         libc.mallopt(-3, 32 << 20)  # update's temporaries to the kernel, and the next update faults them back in.
+
+
+def _need_compiler(user: str, variable: str, default: str) -> None:
+    if not shutil.which(compiler := os.environ.get(variable, default)):
+        kind = "C++" if variable == "CXX" else "C"
+        raise UserError(f"{user} needs a {kind} compiler and can't find {compiler}. Install it, or set {variable}.")
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise UserError(f"{user} needs Python.h. Install Python's headers: python3-dev, or python3-devel.")
 
 
 # -------- Errors and the command line. --------
@@ -1099,8 +1469,48 @@ def unsupported(space: gym.Space) -> UserError:
     return UserError(f"This script can't act in {space}. Use {mend}.")
 
 
-SOURCE = Path(__file__).read_bytes()
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # safe in a signal handler, and when the terminal or pipe has gone
+        os.write(2, f"{text}\n".encode())
+
+
+def _say_once(text: str) -> None:
+    if text not in _SAID and multiprocessing.parent_process() is None:
+        _SAID.add(text)
+        _say(text)
+
+
+def _literal(text: str, otherwise: Any) -> Any:
+    with contextlib.suppress(ValueError, SyntaxError):
+        return literal_eval(text)
+    return otherwise
+
+
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=repr, skipkeys=True))
+
+
+_SAID: set[str] = set()
+SOURCE = _FILE.read_bytes() if _FILE.is_file() else b""
 ON_BY_DEFAULT = ("lerp", "batched_values", "fused_adam", "lean_envs", "keep_heap", "channels_last")
+_SWITCHES = (*ON_BY_DEFAULT, "onednn", "fuse_thin", "numpy_policy", "few_guards", "baseline", "compile", "cudagraphs")
+_RUN_FLAGS = ("device", "num_threads", "async_envs", "run_dir", "resume", "log_every", "save_every", "total_timesteps")
+_RUN_FLAGS += ("eval_every", "eval_episodes", "eval_max_steps", "capture_video", "track", "exp_name")
+_RUN_FLAGS += ("wandb_project_name", "wandb_entity", "wandb_group")
+_FRACTIONS = ("gamma", "tau", "gae_lambda", "start_e", "end_e", "exploration_fraction")
+_COUNTS = ("total_timesteps", "buffer_size", "train_frequency", "policy_frequency", "target_network_frequency")
+_COUNTS += ("gradient_steps", "num_steps", "num_minibatches", "update_epochs", "seq_len", "eval_max_steps")
+_LIMITS = dict.fromkeys(_FRACTIONS, (0, 1)) | dict.fromkeys(_COUNTS, (1, 10**15))  # other numbers: 0 to 1e15
+_LIMITS |= {"hidden_sizes": (1, 16_384), "lstm_size": (1, 16_384), "num_critics": (1, 1000), "frame_stack": (1, 1000)}
+_LIMITS |= {"batch_size": (1, 2**20), "num_envs": (1, 65_536), "eval_episodes": (0, 100_000)}
+_LIMITS |= {"num_threads": (1, 1024), "seed": (0, 2**32 - 1)}
+_CLEANRL = {  # its flags that we lack: the value that we match, and what to write for the other
+    "cuda": (False, "Write --device cuda for --cuda."),
+    "save_model": (True, "Drop --no-save-model: a run always writes checkpoint.pt."),
+    "upload_model": (False, "Drop --upload-model and --hf-entity, and upload the run folder yourself."),
+    "hf_entity": (None, "Drop --upload-model and --hf-entity, and upload the run folder yourself."),
+    "torch_deterministic": (False, "Drop --torch-deterministic: a seed fixes a run on a CPU."),
+}
 
 
 def flag(name: str) -> str:
@@ -1108,14 +1518,12 @@ def flag(name: str) -> str:
 
 
 def hyperparameters(args: Any) -> list[str]:
-    """The fields that a resume must keep: those above the speed switches, except the run's length."""
-    names = [field.name for field in dataclasses.fields(args)]
-    return [name for name in names[: names.index("baseline")] if name != "total_timesteps"]
+    """The fields that a resume must keep."""
+    return [field.name for field in dataclasses.fields(args) if field.name not in (*_SWITCHES, *_RUN_FLAGS)]
 
 
 def switch_defaults(args: Args) -> dict[str, bool]:
     defaults = {name: not args.baseline for name in ON_BY_DEFAULT if hasattr(args, name)}
-    defaults["fused_adam"] |= args.cudagraphs
     amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") and has_onednn(args.device)
     width = max(args.hidden_sizes, default=0)  # oneDNN's calls cost more, so small matmuls lose
     big = width >= 256 or (args.compile and width * getattr(args, "batch_size", 0) >= 64 * 256)
@@ -1128,59 +1536,86 @@ def switch_defaults(args: Args) -> dict[str, bool]:
 def mode(args: Args) -> str:
     """The switches as they would be typed: eager, compile, baseline+lerp, compile+no_lerp."""
     words = [name for name in ("baseline", "compile", "cudagraphs") if getattr(args, name)]
-    words += ["no_" * on + name for name, on in switch_defaults(args).items() if getattr(args, name) != on]
+    for name, default in switch_defaults(args).items():
+        if getattr(args, name) != default:
+            words.append(f"no_{name}" if default else name)
     return "+".join(words) or "eager"
 
 
-def settle(args: Args, counts: str, fractions: str) -> None:
-    """Fill in the switches that weren't named, and check every number's range."""
+def settle(args: Args, counts: str = "", fractions: str = "") -> None:
+    """Fill in the switches that weren't named, and check each number against _LIMITS, or as a count or fraction."""
     for name, on in switch_defaults(args).items():
         setattr(args, name, on if getattr(args, name) is None else getattr(args, name))
-    counts += " total_timesteps num_envs hidden_sizes num_threads eval_max_steps"
+    limits = dict.fromkeys(counts.split(), (1, 10**15)) | dict.fromkeys(fractions.split(), (0, 1)) | _LIMITS
     for name, value in vars(args).items():
-        low = 1 if name in counts.split() else 0
-        high = 1 if name in fractions.split() else 2**32 - 1 if name == "seed" else 1e15
+        low, high = (1, 1024) if name == "num_envs" and args.async_envs else limits.get(name, (0, 10**15))
         for x in value if isinstance(value, tuple) else [value]:
             if isinstance(x, int | float) and not low <= x <= high:
                 raise UserError(f"{flag(name)} is {x}. Choose a value from {low} to {high:.10g}.")
     for wrong, message in [
+        (len(args.hidden_sizes) > 1024, "--hidden-sizes has over 1,024 layers. Give each layer's width."),
         (args.resume and not args.run_dir, "--resume needs the run's folder. Add --run-dir."),
         (args.numpy_policy and args.device != "cpu", "--numpy-policy reads weights on the CPU. Drop it, or --device."),
-        (args.cudagraphs and not args.fused_adam, "--cudagraphs can only capture fused Adam. Drop --no-fused-adam."),
         (args.capture_video and not args.eval_episodes, "--capture-video films evaluations. Raise --eval-episodes."),
     ]:
         if wrong:
             raise UserError(message)
 
 
+def _read_flags(argv: list[str]) -> dict[str, list[str]]:
+    """Each flag's name and the words after it. --no-name is name, then False."""
+    typed: dict[str, list[str]] = {}
+    values: list[str] | None = None
+    for word in argv:
+        if word.startswith("--") or word == "-h":
+            name, *values = word.lstrip("-").split("=", 1)
+            name = name.replace("-", "_")
+            if name.startswith("no_") and name not in Args.__dataclass_fields__:
+                name, values = name.removeprefix("no_"), ["False", *values]
+            typed["help" if name == "h" else name] = values
+        elif values is None:
+            raise UserError(f"{word} belongs to no flag. Write it as in --env-id {word}.")
+        else:
+            values.append(word)
+    return typed
+
+
+def _whole_numbers(name: str, values: list[str]) -> list[str]:
+    """1e6, [64, 64] and 64,64, as tyro reads them."""
+    text = " ".join(values)
+    if re.search(r"\b\d,\d{3}\b|,0\d", text) and not text.startswith(("[", "(")):
+        raise UserError(f"{flag(name)} {text} is ambiguous. Write no commas in a number, and spaces between numbers.")
+    words = re.findall(r"[^][(), ]+", text)
+    return [str(float(word)).removesuffix(".0") if isinstance(_literal(word, None), float) else word for word in words]
+
+
 def parse_args(argv: list[str]) -> Args:
     """tyro, after respelling what people and wandb sweeps write: 1e6, --flag, --no-flag, --flag=false, [64, 64]."""
-    types = {flag(field.name): str(field.type) for field in dataclasses.fields(Args)}
-    words, kind, extra = [], "", dict[str, Any]()
-    for word in [part for arg in argv for part in (arg.split("=", 1) if arg.startswith("--") else [arg])]:
-        if word.startswith("--") or word == "-h":
-            name = word.replace("_", "-").replace("--no-", "--")
-            kind = types.get(name, "")
-            if "bool" in kind:
-                words += [name, str(word[:5] not in ("--no-", "--no_"))]
-            elif "dict" not in kind:
-                words.append(word)
-        elif "bool" in kind:
-            words[-1] = {"1": "True", "0": "False"}.get(word, word.capitalize())
-        elif "dict" in kind:
+    typed, hints, words, extra = _read_flags(argv), get_type_hints(Args), [], dict[str, Any]()
+    for name, values in typed.items():
+        truth = [{"1": "True", "0": "False"}.get(value, value.capitalize()) for value in values] or ["True"]
+        if name in _CLEANRL and name not in hints:
+            if truth != [str(_CLEANRL[name][0])]:
+                raise UserError(_CLEANRL[name][1])
+        elif name == "env_kwargs":
             with explain("Can't read --env-kwargs", """Write it as JSON: --env-kwargs '{"name": 1.5}'."""):
-                extra["env_kwargs"] = dict(literal_eval(word) if re.search("'|True|False", word) else json.loads(word))
-        elif "int" in kind and re.fullmatch(r"[\[(]?(\d[\d_]*(\.\d*)?([eE]\+?\d\d?)?(, ?| |[\])]|$))+", word):
-            words += [str(float(x)).removesuffix(".0") for x in re.findall(r"[^\[(, )\]]+", word)]
+                (text,) = values
+                try:
+                    extra[name] = dict(json.loads(text))
+                except ValueError:
+                    extra[name] = dict(literal_eval(text))
+        elif hints.get(name) in (bool, bool | None):
+            words += [flag(name), *truth]
+        elif hints.get(name) in (int, int | None, tuple[int, ...]):
+            words += [flag(name), *_whole_numbers(name, values)]
         else:
-            words.append(word)
+            words += [f"{flag(name)}={values[0]}"] if len(values) == 1 else [flag(name), *values]
     args = tyro.cli(Args, args=words, description=__doc__, config=(tyro.conf.FlagConversionOff,))
     if args.resume:  # flags that aren't typed again keep their saved values, except the speed switches and the device
-        names, typed = list(vars(args)), {word.replace("_", "-") for word in words}
-        kept = names[: names.index("baseline")] + names[names.index("resume") + 1 :]
-        old = {k: v for k, v in read_config(Path(str(args.run_dir))).items() if k in kept and flag(k) not in typed}
-        extra = {k: tuple(v) if isinstance(v, list) else v for k, v in old.items()} | extra
-        extra |= {k: None for k in switch_defaults(args) if flag(k) not in typed}  # they may follow a saved value
+        kept = hints.keys() - {*_SWITCHES, "device", "run_dir", "resume", *typed}
+        old = {name: value for name, value in read_config(Path(str(args.run_dir))).items() if name in kept}
+        extra |= {name: tuple(value) if isinstance(value, list) else value for name, value in old.items()}
+        extra |= {name: None for name in switch_defaults(args) if name not in typed}  # they may follow a saved value
     return dataclasses.replace(args, **extra)
 
 
