@@ -1,1 +1,15 @@
-"""BriskRL's scripts. Each stands alone; this file only makes them importable."""
+"""BriskRL's scripts, each of which stands alone, and `load` for the policies that they train."""
+
+from pathlib import Path
+from typing import Any
+
+
+def load(folder: str | Path, *, sample: bool = False, epsilon: float = 0.0, device: str = "cpu", **more: Any) -> Any:
+    """The policy of a run. This runs the folder's script.py, so load only folders that you trust.
+
+    `policy(obs)` takes the env's raw observation, or a batch, and gives an action for `env.step`. It is greedy unless
+    `sample` or `epsilon` is given. `script=` names a script to use in place of the folder's.
+    """
+    from briskrl.bench.policy import Policy
+
+    return Policy(folder, sample=sample, epsilon=epsilon, device=device, **more)

@@ -1,4 +1,4 @@
-"""Small tasks that need memory or pixels. From the checkout: --env-id bench.envs:Cue-v0."""
+"""Small tasks that need memory or pixels. --env-id briskrl.bench.envs:Cue-v0, or bench.envs:Cue-v0 in a checkout."""
 
 from typing import Any
 
@@ -55,6 +55,6 @@ def blind_cartpole(**kwargs: Any) -> gym.Env:
     return gym.wrappers.TransformObservation(gym.make("CartPole-v1", **kwargs), lambda obs: obs[::2], space)
 
 
-gym.register("Cue-v0", "bench.envs:Cue", reward_threshold=0.9)
-gym.register("Catch-v0", "bench.envs:Catch", reward_threshold=0.9)
-gym.register("BlindCartPole-v0", "bench.envs:blind_cartpole", reward_threshold=400)
+gym.register("Cue-v0", f"{__name__}:Cue", reward_threshold=0.9)
+gym.register("Catch-v0", f"{__name__}:Catch", reward_threshold=0.9)
+gym.register("BlindCartPole-v0", f"{__name__}:blind_cartpole", reward_threshold=400)

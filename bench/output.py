@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from . import scripts
+
 Row = dict[str, Any]
 
 
@@ -19,10 +21,24 @@ def cell(value: Any) -> str:
     return "" if value is None else str(value)
 
 
+def escaped(text: str) -> str:
+    """Text that Markdown shows as it is. An underscore inside a word is plain already."""
+    return re.sub(r"[\\|*`<$~&]|\](?=\()|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.splitlines()))
+
+
+def rounded(value: Any) -> Any:
+    """Measurements to five digits. Settings stay exact, since runs are told apart by them."""
+    if isinstance(value, dict):
+        return {key: x if key == "settings" else rounded(x) for key, x in value.items()}
+    if isinstance(value, list | tuple):
+        return [rounded(x) for x in value]
+    return float(f"{value:.5g}") if isinstance(value, float) else value
+
+
 def table(rows: list[Row]) -> str:
     """Markdown, aligned for a terminal. Columns named like _this are for the JSON only."""
     columns = list(dict.fromkeys(key for row in rows for key in row if key[0] != "_" or key[-1] == "_"))
-    lines = [columns] + [[cell(row.get(column)) for column in columns] for row in rows]
+    lines = [columns] + [[escaped(cell(row.get(column))) for column in columns] for row in rows]
     widths = [max(len(line[i]) for line in lines) for i in range(len(columns))]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
@@ -32,6 +48,7 @@ def machine(device: str) -> Row:
     cpuinfo = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     name = re.search(r"model name\s*: (.*)", cpuinfo)
     info: Row = {"cpu": name[1] if name else platform.processor(), "cores": os.cpu_count(), "device": device}
+    info["avx512"] = "avx512f" in cpuinfo
     if device.startswith("cuda"):
         import torch
 
@@ -43,6 +60,6 @@ def machine(device: str) -> Row:
 
 def write_json(path: Path, device: str, **results: Any) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    record = {"command": shlex.join(["./benchmark.sh", *sys.argv[1:]]), "machine": machine(device), **results}
-    path.write_text(json.dumps(json.loads(json.dumps(record), parse_float=lambda x: float(f"{float(x):.5g}"))) + "\n")
+    record = {"command": shlex.join([scripts.PROGRAM, *sys.argv[1:]]), "machine": machine(device), **results}
+    path.write_text(json.dumps(rounded(record)) + "\n")
     print(f"Wrote {path}")

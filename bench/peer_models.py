@@ -2,13 +2,11 @@
 
 import importlib
 import os
-from types import SimpleNamespace
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-
-from bench.clock import Clock, Clocked
 
 
 def settings(algo: str, args: Any, env: Any) -> dict[str, Any]:
@@ -40,8 +38,7 @@ def settings(algo: str, args: Any, env: Any) -> dict[str, Any]:
     return common
 
 
-def run_peer(clock: Clock, peer: str, algo: str, config: dict[str, Any]) -> None:
-    args = SimpleNamespace(**config)
+def run_peer(wrap: Callable[[gym.Env], gym.Env], peer: str, algo: str, args: Any) -> None:
     os.environ["JAX_PLATFORMS"] = args.device.split(":")[0]
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # JAX would take most of the GPU from the other contestants
     import torch
@@ -50,11 +47,10 @@ def run_peer(clock: Clock, peer: str, algo: str, config: dict[str, Any]) -> None
     def make() -> gym.Env:
         if "atari" in algo:
             env = gym.make(f"ale_py:{args.env_id}", frameskip=1, repeat_action_probability=0.0)
-            return Clocked(atari_wrappers.AtariWrapper(monitor.Monitor(env)), clock)
-        return Clocked(monitor.Monitor(gym.make(args.env_id)), clock)
+            return wrap(atari_wrappers.AtariWrapper(monitor.Monitor(env)))
+        return wrap(monitor.Monitor(gym.make(args.env_id)))
 
     torch.set_num_threads(args.num_threads)
-    clock.schedule(args)
     env: Any = vec_env.DummyVecEnv([make] * args.num_envs)
     if "atari" in algo:
         env = vec_env.VecFrameStack(env, 4)

@@ -19,7 +19,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from bench import peer_models, scripts
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # sweep runs this file by its path
+from bench import peer_models, scripts  # noqa: E402
 
 dqn = scripts.load("dqn")
 
@@ -53,16 +54,19 @@ class Agent(torch.nn.Module):
 
 
 def train(args: Any, squared_loss: bool = False) -> None:
-    with dqn.explain("Can't import the peer", "Run pip install '.[peers]' in the checkout."):
+    with dqn.explain("Can't import the peer", "Run pip install 'briskrl[peers]', or '.[peers]' in a checkout."):
         from stable_baselines3 import DQN
     if not args.run_dir or args.num_envs > 1 or args.double_q or args.track or dqn.mode(args) != "eager":
         raise dqn.UserError("The peer needs --run-dir and eager mode, and has no --num-envs, --double-q or --track.")
+    if args.bf16 or args.init_from:
+        raise dqn.UserError("The peer has no --bf16 or --init-from. Drop them.")
     folder = Path(args.run_dir)
     if (folder / "metrics.jsonl").exists():
         raise dqn.UserError(f"{folder} already holds a run, and the peer can't resume. Choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
     config = dataclasses.asdict(args) | {"mode": "eager", "exp_name": "sb3_dqn" + "_squared" * squared_loss}
     (folder / "config.json").write_text(json.dumps(config, indent=1))
+    (folder / "script.py").write_bytes(Path(__file__).read_bytes())
 
     torch.set_num_threads(args.num_threads)
     env = Logged(dqn.make_env(args))

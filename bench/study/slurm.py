@@ -7,8 +7,8 @@ import subprocess
 import time
 from typing import Any
 
-from bench.scripts import UserError
-from bench.sweep import Options, Task
+from ..scripts import UserError, need
+from .task import Task
 
 GRACE = 120  # seconds of warning before the time limit, in which a run saves
 
@@ -41,15 +41,15 @@ class Job:
         return submitit.helpers.DelayedSubmission(Job(self.task, self.device))
 
 
-def run_on_slurm(tasks: list[Task], options: Options) -> None:
-    try:
-        import submitit
-    except ImportError:
-        raise UserError("--slurm needs submitit. Run pip install '.[slurm]' in the checkout.") from None
+def run_on_slurm(tasks: list[Task], options: Any) -> None:
+    need("--slurm", "submitit")
+    import submitit
+
     if not shutil.which("sbatch"):
         raise UserError("--slurm can't find sbatch. Run this on the cluster's login node.")
     executor = submitit.SlurmExecutor(options.out / "slurm", max_num_timeout=1000)
-    wanted = {"partition": options.partition, "gpus_per_node": options.gpus, "array_parallelism": options.jobs}
+    wanted = {"partition": options.partition, "gpus_per_node": options.gpus}
+    wanted["array_parallelism"] = options.jobs or len(tasks)  # submitit would stop at 256
     wanted["mem"] = f"{options.memory_gb}G" if options.memory_gb else None
     executor.update_parameters(
         job_name=options.out.name,
@@ -71,7 +71,7 @@ def run_on_slurm(tasks: list[Task], options: Options) -> None:
         raise UserError(f"Stopped waiting. The jobs go on; scancel {array} stops them.") from None
 
 
-def submit(executor: Any, tasks: list[Task], options: Options) -> list[Any]:
+def submit(executor: Any, tasks: list[Task], options: Any) -> list[Any]:
     with executor.batch():
         return [executor.submit(Job(task, "cuda" if options.gpus else options.device)) for task in tasks]
 

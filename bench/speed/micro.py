@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 import os
 import statistics
@@ -14,15 +15,16 @@ from typing import Any, Literal
 
 import torch
 
-from bench import clock, output, race, scripts
-from bench.output import Row
+from .. import envs, output, scripts
+from ..output import Row
+from . import clock, race
 
-Part = Literal["polyak", "values", "compile", "breakdown", "matmul", "scaling"]
+Part = Literal["adam", "polyak", "values", "compile", "breakdown", "matmul", "scaling"]
 
 
 @dataclasses.dataclass
 class Options:
-    parts: tuple[Part, ...] = ("polyak", "values", "compile", "breakdown", "matmul", "scaling")
+    parts: tuple[Part, ...] = ("adam", "polyak", "values", "compile", "breakdown", "matmul", "scaling")
     device: str = "cpu"
     out: Path = Path("results/micro.json")
 
@@ -44,6 +46,26 @@ def microseconds(functions: dict[str, Callable[[], Any]], device: str, rounds: i
                 calls += 1
             times[name].append(1e6 * (now(device) - began) / calls)
     return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+def adam(device: str) -> list[Row]:
+    """Microseconds for a --baseline update, on our optimizer and on torch.optim.Adam."""
+
+    def updates(script: str, flags: str, *branch: bool) -> Row:
+        ways = {}
+        for way in ("ours", "torch.optim.Adam"):
+            module, args, env, agent = build(script, f"{flags} --baseline --buffer-size 1000", device)
+            replay = module.Replay(args, env.observation_space, env.action_space)
+            replay.rows.uniform_()
+            replay.size.fill_(1000)
+            for optimizer in agent.modules():
+                if isinstance(optimizer, module.Optimizer) and way != "ours":
+                    theirs = torch.optim.Adam(optimizer.params, optimizer.lr.item())
+                    optimizer.descend = lambda loss, _, adam=theirs: (adam.zero_grad(), loss.backward(), adam.step())
+            ways[way] = functools.partial(agent.update, replay, *branch)
+        return {"script": f"{script} {flags}".strip()} | microseconds(ways, device, 15)
+
+    return [updates("sac", "", True, True), updates("td3", "", False), updates("dqn", "")]
 
 
 def polyak(device: str) -> list[Row]:
@@ -87,7 +109,7 @@ def values(device: str) -> list[Row]:
         }
         return {"network": name} | {k: v / 1000 for k, v in microseconds(ways, device, 3).items()}
 
-    mlp, cnn = build("ppo", "", device)[3], build("ppo_atari", "--env-id bench.envs:Catch-v0", device)
+    mlp, cnn = build("ppo", "", device)[3], build("ppo_atari", f"--env-id {envs.__name__}:Catch-v0", device)
     trunk = cnn[3].trunk = cnn[0].make_trunk(cnn[1], (4, 84, 84)).to(device)
     vectors, frames = torch.randn(128, 4, 4, device=device), torch.randint(256, (128, 8, 4, 84, 84), device=device)
     return [
@@ -130,11 +152,7 @@ def profile(script: str, flags: str, device: str) -> dict[str, float]:
 
     fast_policy, fast_update = module.fast_policy, module.fast_update
     module.fast_policy = lambda fn, args: timed("acting", fast_policy(fn, args))
-    module.fast_update = lambda fn, a: (
-        timed("update", fast_update(fn, a)) if fn.__name__ == "update" else fast_update(fn, a)
-    )
-    trace = module.NumpyPolicy.trace  # its rare later traces would loom large in a run this short
-    module.NumpyPolicy.trace = lambda policy, arrays: policy.source or trace(policy, arrays)
+    module.fast_update = lambda *inputs, **options: timed("update", fast_update(*inputs, **options))
     module.Envs.step = timed("env", module.Envs.step)
     storage, methods = (module.Replay, ("add", "flush")) if hasattr(module, "Replay") else (module.Rollout, ("finish",))
     for method in methods:
@@ -214,7 +232,7 @@ def scaling(device: str) -> list[Row]:
 
 
 def main(options: Options) -> None:
-    race.require(options.device)
+    scripts.require(options.device)
     results = {}
     for part in options.parts:
         results[part] = globals()[part](options.device)

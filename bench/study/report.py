@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from collections import defaultdict
 from pathlib import Path
 
@@ -10,9 +11,10 @@ import numpy as np
 import tyro
 from scipy import stats
 
-from bench import output, plots
-from bench.output import Row
-from bench.scripts import UserError
+from .. import output, scripts
+from ..output import Row
+from ..scripts import UserError
+from . import charts, settings
 
 POINTS = 50  # per curve
 
@@ -26,16 +28,15 @@ class Options:
 
 def read_run(folder: Path) -> Row:
     try:
-        config = json.loads((folder / "config.json").read_text())
+        config = scripts.read_config(folder)
         log = folder / "metrics.jsonl"
         lines = log.read_text().split("\n")[:-1] if log.exists() else []  # a live run may be mid-row
         rows = [json.loads(line) for line in lines]
-        names, total = list(config), config["total_timesteps"]
-    except (ValueError, KeyError) as error:
+        total, code = config["total_timesteps"], settings.code(folder)
+        run = {"env": config["env_id"], "script": config["exp_name"], "mode": settings.mode(config)}
+        run |= {"seed": config["seed"], "device": config["device"], "settings": settings.settings(config), "code": code}
+    except (ValueError, KeyError, SyntaxError) as error:
         raise UserError(f"{folder} isn't a readable run ({error}). Leave it out, or mend it.") from None
-    settings = {name: config[name] for name in names[: names.index("baseline")] if name not in ("env_id", "seed")}
-    run = {"env": config["env_id"], "script": config["exp_name"], "mode": config["mode"], "seed": config["seed"]}
-    run |= {"device": config["device"], "settings": settings}
     episodes = [row for row in rows if "charts/episodic_return" in row]
     step = max((row["global_step"] for row in rows), default=0)
     if step < total or not episodes:
@@ -50,25 +51,68 @@ def read_run(folder: Path) -> Row:
     return run | {"final": late.mean(), "greedy": greedy[-1] if greedy else None, "wall": rows[-1][keys[1]]}
 
 
+def run_folders(path: Path) -> set[Path]:
+    """Through links too, each folder once."""
+    seen, found = set(), set()
+    for name, subfolders, files in os.walk(path, followlinks=True):
+        folder = Path(name).resolve()
+        if folder in seen:
+            subfolders.clear()
+        elif "config.json" in files:
+            found.add(folder)
+        seen.add(folder)
+    return found
+
+
 def read_all(paths: tuple[Path, ...]) -> list[Row]:
-    runs, folders = [], set()
+    summarised, folders = [], set()
     for path in paths:
-        if path.is_file() and path.name == "summary.json":
-            runs += json.loads(path.read_text())["runs"]
-        elif found := {config.parent.resolve() for config in path.rglob("config.json")}:
+        if path.is_file() and path.suffix == ".json":
+            try:
+                summarised += json.loads(path.read_bytes())["runs"]
+            except (ValueError, KeyError) as error:
+                raise UserError(f"{path} isn't a report's summary.json. Give that, or run folders.") from error
+        elif found := run_folders(path):
             folders |= found
         else:
             raise UserError(f"No runs in {path}. Give run folders, folders that hold them, or a summary.json.")
-    return runs + [read_run(folder) for folder in sorted(folders)]
+    return once_each([read_run(folder) for folder in sorted(folders)] + summarised)
+
+
+def once_each(runs: list[Row]) -> list[Row]:
+    """Drops copies of a run, and leaves out a second run of one seed, which is no new sample."""
+    kept: list[Row] = []
+    for run in runs:
+        twins = [x for x in kept if "final" in x and all(x[k] == run[k] for k in ("env", "script", "mode", "seed"))]
+        if "final" in run and any(outcome(x) == outcome(run) and not contradict(x, run) for x in twins):
+            continue
+        if "final" in run and any(kind(x) == kind(run) for x in twins):
+            run = {"left_out": f"a second run of {run['script']} on {run['env']} with seed {run['seed']}"}
+        kept.append(run)
+    return kept
+
+
+def outcome(run: Row) -> list:
+    return output.rounded([run["wall"], run["returns"]])
+
+
+def contradict(a: Row, b: Row) -> bool:
+    """A summary.json may hold fewer facts about a run than its folder does."""
+    a, b = (output.rounded(dict(run["settings"])) | ({"code": run["code"]} if "code" in run else {}) for run in (a, b))
+    return any(a[name] != b[name] for name in a.keys() & b.keys())
+
+
+def kind(run: Row) -> Row:
+    """All that must agree for two runs of a script to be averaged."""
+    return run["settings"] | {"code": run.get("code"), "device": run["device"].split(":")[0]}
 
 
 def grouped(runs: list[Row]) -> dict[str, dict[str, list[Row]]]:
-    """By env, then by script, mode and whichever settings differ, so that only seeds are ever averaged."""
+    """By env, then by script, mode and whatever else differs, so that only seeds are ever averaged."""
     groups: dict[str, dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
-        kin = [other for other in runs if (other["env"], other["script"]) == (run["env"], run["script"])]
-        varied = [f"{k}={v}" for k, v in run["settings"].items() if any(o["settings"].get(k) != v for o in kin)]
-        varied += [run["device"]] * any(other["device"][:3] != run["device"][:3] for other in kin)
+        kin = [kind(other) for other in runs if (other["env"], other["script"]) == (run["env"], run["script"])]
+        varied = [f"{k}={v}" for k, v in kind(run).items() if any(k not in other or other[k] != v for other in kin)]
         groups[run["env"]][" ".join([run["script"], run["mode"], *varied])].append(run)
     return groups
 
@@ -99,13 +143,15 @@ def main(options: Options) -> None:
     if not runs:
         raise UserError(f"No run has finished yet.{notes}")
     groups = grouped(runs)
+    if unknown := given.keys() - groups.keys():
+        raise UserError(f"--targets names {min(unknown)}, which no finished run has. Choose from {', '.join(groups)}.")
     rows = [
         {"env": env, "setting": name} | summarise(seeds, targets.get(env))
-        for env, settings in groups.items()
-        for name, seeds in settings.items()
+        for env, group in groups.items()
+        for name, seeds in group.items()
     ]
     print(output.table(rows) + notes)
     output.write_json(options.out / "summary.json", "cpu", rows=rows, runs=runs)
-    (options.out / "table.md").write_text(f"{output.table(rows)}\n{notes}")
-    plots.curves(groups, "steps", "env steps", options.out / "steps.png")
-    plots.curves(groups, "seconds", "wall time (s)", options.out / "time.png")
+    (options.out / "table.md").write_text("\n".join([output.table(rows), *map(output.escaped, notes.splitlines())]))
+    charts.curves(groups, "steps", "env steps", options.out / "steps.png")
+    charts.curves(groups, "seconds", "wall time (s)", options.out / "time.png")

@@ -5,9 +5,9 @@ streams or races.
 """
 
 import contextlib
-import dataclasses
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -45,7 +45,8 @@ class HostCalls(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in ("cpu", "numpy", "tolist", "__array__"):
             raise CaptureError(f"{name}() reads a tensor on the host")
-        in_torch = sys._getframe(1).f_globals["__name__"].startswith("torch")
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        in_torch = caller.startswith("torch") and caller != "torch.fx.interpreter"
         if name in FACTORIES and "device" not in (kwargs or {}) and not in_torch:
             raise CaptureError(f"torch.{name} without device= makes a CPU tensor")
         return func(*args, **(kwargs or {}))
@@ -91,17 +92,36 @@ def capture(graph: Graph, stream: Any = None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def fake_cuda(module: Any) -> Iterator[None]:
-    """Lets a script's own --cudagraphs code run on a CPU. With --compile, the code to be compiled runs as it is."""
+    """Lets a script's own --cudagraphs code run on a CPU. With --compile, the traced graph runs uncompiled."""
 
     def cpu(tensor: torch.Tensor) -> torch.Tensor:  # from a GPU it copies
         return real_cpu(tensor).clone()
 
-    prepare, stream, real_cpu = module.prepare_machine, mock.Mock(), torch.Tensor.cpu
+    def traced(fn: Any) -> Any:  # an interpreter's errors name the script's line
+        return cuda_graph(torch.fx.Interpreter(fn).run if isinstance(fn, torch.fx.GraphModule) else fn)
+
+    def unchecked(args: Any) -> None:  # a mini refuses --cudagraphs on a CPU
+        wanted, args.cudagraphs = args.cudagraphs, False
+        post_init(args)
+        args.cudagraphs = wanted
+
+    stream, real_cpu, post_init = mock.Mock(), torch.Tensor.cpu, module.Args.__post_init__
+    prepare, cuda_graph = getattr(module, "prepare_machine", None), getattr(module, "CudaGraph", mock.Mock())
     fakes: dict[str, Any] = {"CUDAGraph": Graph, "graph": capture, "stream": contextlib.nullcontext}
-    with (
-        mock.patch.multiple(torch.cuda, Stream=lambda: stream, current_stream=lambda: stream, **fakes),
-        mock.patch.object(torch.Tensor, "cpu", cpu),
-        mock.patch.object(torch, "compile", lambda fn, **_: fn),
-        mock.patch.object(module, "prepare_machine", lambda a: prepare(dataclasses.replace(a, cudagraphs=False))),
-    ):
+    patches: list[Any] = [
+        mock.patch.multiple(torch.cuda, Stream=lambda: stream, current_stream=lambda: stream, **fakes)
+    ]
+    patches.append(mock.patch.object(torch.Tensor, "cpu", cpu))
+    if hasattr(module, "CudaGraph"):
+        patches.append(mock.patch("torch._inductor.compile", lambda graph, *_: graph))
+        patches.append(mock.patch.object(module, "CudaGraph", traced))
+    else:  # a copy of a script that captures outside torch.compile
+        patches.append(mock.patch.object(torch, "compile", lambda fn, **_: fn))
+    if prepare:
+        patches.append(mock.patch.object(module, "prepare_machine", lambda a: prepare(replace(a, cudagraphs=False))))
+    else:
+        patches.append(mock.patch.object(module.Args, "__post_init__", unchecked))
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
         yield

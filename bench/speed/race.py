@@ -10,24 +10,24 @@ import tempfile
 import time
 from typing import Any
 
-from bench import scripts
-from bench.output import Row
+from .. import scripts
+from ..output import Row
 
 
 class Contestant:
-    """Starts bench.clock and waits until it trains steadily. `cache` is the folder where compiling keeps its work."""
+    """Starts clock.py and waits until it trains steadily. `cache` is the folder where compiling keeps its work."""
 
     def __init__(self, job: Row, cores: int = 1, cache: str | None = None, wait: bool = True) -> None:
         env = os.environ | {"OMP_NUM_THREADS": str(cores or 1), "MKL_NUM_THREADS": str(cores or 1)}
-        env["PYTHONPATH"] = os.pathsep.join([str(scripts.ROOT), *filter(None, [env.get("PYTHONPATH")])])
-        if cache:  # Inductor keeps precompiled headers under TMPDIR, wherever its cache is
-            env |= {"TMPDIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
+        env |= cache_variables(cache) if cache else {}
+        if scripts.ALGOS != scripts.ROOT:  # a checkout
+            env["PYTHONPATH"] = os.pathsep.join([str(scripts.ROOT), *filter(None, [env.get("PYTHONPATH")])])
         read, write = os.pipe()
         self.answers, self.log = open(read), tempfile.TemporaryFile("w+")  # noqa: SIM115  (closed in close)
         self.rates: list[float] = []
         self.began = time.perf_counter()
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "bench.clock", json.dumps(job), str(write)],
+            [sys.executable, "-m", f"{__package__}.clock", json.dumps(job), str(write)],
             stdin=subprocess.PIPE, stdout=self.log, stderr=self.log, pass_fds=[write], env=env, text=True,
             preexec_fn=lambda: pin(cores),
         )  # fmt: skip
@@ -67,6 +67,11 @@ class Contestant:
     def over(self, other: "Contestant") -> float:
         """The median, over rounds, of the ratio within a round."""
         return statistics.median(a / b for a, b in zip(self.rates, other.rates))
+
+
+def cache_variables(folder: str) -> dict[str, str]:
+    """Inductor keeps precompiled headers under TMPDIR, wherever its cache is."""
+    return {"TMPDIR": folder, "TORCHINDUCTOR_CACHE_DIR": folder, "TRITON_CACHE_DIR": folder}
 
 
 def pin(cores: int) -> None:
@@ -109,9 +114,3 @@ def script_job(script: str, *flags: Any) -> Row:
 
 def fastest(device: str) -> list[str]:
     return ["--compile", "--cudagraphs"] if device.startswith("cuda") else ["--compile"]
-
-
-def require(device: str) -> None:
-    module = scripts.load("dqn")
-    with module.explain(f"Can't use --device {device}", "Use --device cpu, or install a torch built for that device."):
-        module.torch.zeros(1, device=device)

@@ -1,6 +1,7 @@
 """Steady steps a second of the baseline, each switch alone, and all together, in fresh processes that take turns."""
 
 import dataclasses
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -8,12 +9,13 @@ from typing import Annotated
 
 import tyro
 
-from bench import output, race, scripts
+from .. import output, scripts
+from . import race
 
 
 @dataclasses.dataclass
 class Options:
-    scripts: Annotated[tuple[str, ...], tyro.conf.Positional] = scripts.CORE  # paths, or names such as sac
+    scripts: Annotated[tuple[str, ...], tyro.conf.Positional] = scripts.CORE  # paths, or names such as sac_mini
     each: bool = True  # time each switch alone too
     rounds: int = 7  # timed windows per mode
     seconds: float = 0.3  # least length of a window
@@ -30,10 +32,15 @@ def measure(script: str, options: Options, flags: list[str], group: str) -> list
     modes = ["baseline"]
     if options.each:
         modes += [f"baseline+{name}" for name in scripts.eager_switches(module, options.device)]
-        modes += ["baseline+compile", "baseline+compile+few_guards"]
-        modes += ["baseline+compile+fuse_thin" if best == "compile" else "baseline+cudagraphs", "eager"]
+        modes += ["baseline+compile"]
+        if best != "compile":
+            modes += ["baseline+cudagraphs"]
+        elif "fuse_thin" in scripts.fields(module):
+            modes += ["baseline+compile+fuse_thin"]
+        modes += ["eager"]
     flags = [*flags, "--device", options.device]
-    tracking = ["--track", "--wandb-group", group] * options.track
+    tracking = ["--track", *scripts.flags_for(module, wandb_group=group)] * options.track
+    os.environ["WANDB_RUN_GROUP"] = group  # for a mini
     with tempfile.TemporaryDirectory() as cache:
         cold = race.Contestant(race.script_job(script, *flags, *scripts.mode_flags(best)), options.cores, cache)
         cold.close()
@@ -53,7 +60,7 @@ def measure(script: str, options: Options, flags: list[str], group: str) -> list
 
 
 def main(options: Options, flags: list[str]) -> None:
-    race.require(options.device)
+    scripts.require(options.device)
     group, rows = f"ablate-{int(time.time())}", []
     for script in options.scripts:
         rows += measure(script, options, flags, group)
@@ -66,7 +73,9 @@ def main(options: Options, flags: list[str]) -> None:
 def write(rows: list[output.Row], options: Options) -> None:
     output.write_json(options.out, options.device, rows=rows)
     try:
-        from bench import plots
-    except ModuleNotFoundError:
-        return print("No chart: it needs matplotlib. Run pip install '.[bench]' in the checkout.")
-    plots.ablation(rows, output.machine(options.device), options.out.with_suffix(".png"))
+        scripts.need("The chart", "matplotlib")
+    except scripts.UserError as error:
+        return print(error)
+    from . import charts
+
+    charts.ablation(rows, output.machine(options.device), options.out.with_suffix(".png"))

@@ -9,11 +9,12 @@ import resource
 import sys
 import tempfile
 import time
+from types import SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
 
-from bench import scripts
+from .. import peer_models, scripts
 
 LEARNING_STARTS = 1000
 
@@ -28,7 +29,7 @@ class Clock:
         if hasattr(args, "num_steps"):
             self.period = self.mark = args.num_steps * args.num_envs
         else:
-            self.period = args.train_frequency * args.num_envs * getattr(args, "policy_frequency", 1)
+            self.period = args.train_frequency * getattr(args, "num_envs", 1) * getattr(args, "policy_frequency", 1)
             self.mark = (args.learning_starts // self.period + 6) * self.period
 
     def tick(self, steps: int) -> None:
@@ -39,7 +40,7 @@ class Clock:
                 answer = {"sps": (self.steps - self.began_at) / elapsed, "peak_mb": peak}
                 os.write(self.pipe, json.dumps(answer).encode() + b"\n")
                 if not (line := sys.stdin.readline()):
-                    raise SystemExit
+                    raise SystemExit  # the race is over
                 self.seconds, self.began_at, self.began = float(line), self.steps, time.perf_counter()
         self.steps += steps
 
@@ -66,35 +67,34 @@ class VectorClocked(gym.vector.VectorWrapper):
 
 def steady_flags(module: Any) -> list[str]:
     """Flags that take a script straight to its steady state and keep it there."""
-    wanted = {"total_timesteps": 1e12, "save_every": 0, "learning_starts": LEARNING_STARTS}
-    wanted |= {"start_e": 0.05, "end_e": 0.05}
-    return [f"{module.flag(k)}={v}" for k, v in wanted.items() if k in module.Args.__dataclass_fields__]
+    values = {"total_timesteps": 10**12, "save_every": 0, "learning_starts": LEARNING_STARTS}
+    return scripts.flags_for(module, **values, start_e=0.05, end_e=0.05)
 
 
 def run_script(clock: Clock, script: str, flags: list[str]) -> None:
-    module = scripts.load(script)
-    make_envs = module.make_envs
-
     def clocked_envs(args: Any) -> gym.vector.VectorEnv:
-        clock.schedule(args)
-        envs = make_envs(args)
+        envs = make(args)
         if not isinstance(envs, gym.vector.SyncVectorEnv):
             return VectorClocked(envs, clock)
         envs.envs = [Clocked(env, clock) for env in envs.envs]
         return envs
 
-    module.make_envs = clocked_envs
+    module = scripts.load(script)
     with tempfile.TemporaryDirectory() as folder:
         tracked = "--track" in flags  # wandb's files must outlive the run
-        sys.argv = [script, *steady_flags(module), *([] if tracked else ["--run-dir", folder]), *flags]
-        module.main()
+        args = scripts.parse(module, [*steady_flags(module), *([] if tracked else ["--run-dir", folder]), *flags])
+        clock.schedule(args)
+        if scripts.is_mini(module):
+            make, module.make_env = module.make_env, lambda args: Clocked(make(args), clock)
+        else:
+            make, module.make_envs = module.make_envs, clocked_envs
+        module.train(args)
 
 
 if __name__ == "__main__":
     job, timer = json.loads(sys.argv[1]), Clock(int(sys.argv[2]))
     if "peer" in job:
-        from bench.peer_models import run_peer
-
-        run_peer(timer, **job)
+        timer.schedule(settings := SimpleNamespace(**job["config"]))
+        peer_models.run_peer(lambda env: Clocked(env, timer), job["peer"], job["algo"], settings)
     else:
         run_script(timer, **job)

@@ -1,0 +1,161 @@
+"""Write a saved run's greedy policy as ONNX, normalisers and action scaling included, and check it in onnxruntime."""
+
+import dataclasses
+import inspect
+import logging
+import shutil
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import gymnasium as gym
+import numpy as np
+import torch
+import tyro
+from torch import Tensor, nn
+
+from . import scripts
+from .policy import Policy, leaves
+
+
+@dataclasses.dataclass
+class Options:
+    run: tyro.conf.Positional[Path]  # a run folder; its script.py is executed, so trust it as you would any code
+    out: Path = Path("policy.onnx")
+    steps: int = 200  # env steps on which the file must act as the policy does
+    script: str | None = None  # use this script instead of the folder's copy
+
+
+class _Graph(nn.Module):
+    """Policy in torch alone: a batch of each array of the observation, and any LSTM state, to actions and new state."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.policy, self.agent = policy, policy.run.agent
+        self.spaces = {name: space for name, space, _ in leaves(policy.observation_space)}
+        self.state = ["h", "c"] if hasattr(policy.run.args, "lstm_size") else []
+        self.flatteners = [_Flatten(space) for space in self.spaces.values()]
+        self.to_env, norm = _ToEnv(policy), getattr(self.agent, "obs_norm", None)
+        self.normalize = _Normalize(norm) if norm and norm.on else nn.Identity()
+        self.act = self.agent.greedy
+        if not scripts.is_mini(policy.run.module):  # `greedy` goes through NumPy: take its torch part
+            with mock.patch.object(policy.run.module, "on_host", lambda fn, device: fn):
+                self.act = self.agent.greedy()
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        obs = torch.cat([flatten(x) for flatten, x in zip(self.flatteners, inputs)], dim=1)
+        obs = self.normalize(obs.reshape(-1, *self.policy.outer.observation_space.shape))
+        if self.state:
+            h, c = self.agent.memory.step(obs, *inputs[-2:])
+            return self.to_env(self.agent.actor(h).mode()), h, c
+        return (self.to_env(self.act(obs)),)
+
+
+class _Flatten:
+    def __init__(self, space: Any) -> None:
+        counts = np.ravel(getattr(space, "nvec", space.n if isinstance(space, gym.spaces.Discrete) else []))
+        self.choices = [
+            torch.arange(first, first + n) for first, n in zip(np.ravel(getattr(space, "start", [])), counts)
+        ]
+        self.width = int(np.prod(space.shape))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x.reshape(-1, self.width)
+        if self.choices:  # one-hot
+            x = torch.cat([x[:, i, None] == choices for i, choices in enumerate(self.choices)], dim=1)
+        return x.float()
+
+
+class _Normalize(nn.Module):
+    def __init__(self, norm: Any) -> None:
+        super().__init__()
+        mean = torch.tensor(norm.mean)  # float64, kept as two float32 parts: it may be far larger than the std
+        self.mean, self.rest = nn.Buffer(mean.float()), nn.Buffer((mean - mean.float()).float())
+        self.std = nn.Buffer(torch.tensor(norm.std()).float())
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return ((obs - self.mean - self.rest) / self.std).clamp(-10, 10)
+
+
+class _ToEnv(nn.Module):
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.space, env = policy.action_space, policy.outer.env
+        if isinstance(self.space, gym.spaces.Box):
+            units = inspect.getclosurevars(env.func).nonlocals if hasattr(env, "func") else vars(env)  # mini, or full
+            values = (units.get("centre", 0), units.get("radius", 1), self.space.low, self.space.high)
+            self.centre, self.radius, self.low, self.high = (nn.Buffer(torch.tensor(x).float()) for x in values)
+
+    def forward(self, action: Tensor) -> Tensor:
+        if not isinstance(self.space, gym.spaces.Box):
+            return action + torch.tensor(self.space.start)
+        action = self.centre + self.radius * action.reshape(-1, *self.space.shape)
+        action = torch.minimum(torch.maximum(action, self.low), self.high)
+        return action if self.space.low.dtype.kind == "f" else action.round().long()
+
+
+def _arrays(policy: Policy, obs: Any) -> dict[str, np.ndarray]:
+    """The file's inputs for one observation. Floats are float32, and the rest keep their type."""
+    parts = {name: np.array([x], space.dtype) for name, space, x in leaves(policy.observation_space, obs)}
+    return {name: x.astype(np.float32) if x.dtype.kind == "f" else x for name, x in parts.items()}
+
+
+def _write(policy: Policy, path: Path) -> list[str]:
+    graph = _Graph(policy).eval()
+    examples = [torch.from_numpy(x.repeat(2, 0)) for x in _arrays(policy, policy.observation_space.sample()).values()]
+    examples += [torch.zeros(2, policy.run.args.lstm_size) for _ in graph.state]
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the torchvision ops that it can't find
+    with warnings.catch_warnings(), mock.patch.object(getattr(graph.agent, "obs_norm", mock.Mock()), "on", False):
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            graph,
+            tuple(examples),
+            path,
+            input_names=[*graph.spaces, *graph.state],
+            output_names=["action", *[f"next_{name}" for name in graph.state]],
+            dynamic_shapes=(tuple({0: "batch"} for _ in examples),),
+            external_data=False,
+            verbose=False,
+        )
+    return graph.state
+
+
+def _verify(policy: Policy, path: Path, state_names: list[str], steps: int) -> None:
+    import onnxruntime
+
+    session, space, over = onnxruntime.InferenceSession(path), policy.action_space, True
+    span = np.clip(space.high.astype(float) - space.low, 0, 1e18) if isinstance(space, gym.spaces.Box) else 0
+    with policy.make_env() as env:
+        for step in range(steps):
+            if over:
+                policy.reset()
+                obs = env.reset(seed=step)[0]
+                state = {name: np.zeros((1, policy.run.args.lstm_size), np.float32) for name in state_names}
+            action, *new_state = session.run(None, _arrays(policy, obs) | state)
+            wanted, state = policy(obs), dict(zip(state_names, new_state))
+            if not np.all(abs(action[0] - wanted) <= 1e-4 * np.where(span < 1e18, span, 1 + np.abs(wanted))):
+                problem = f"At step {step} the ONNX file acts {action[0]}, and the policy {wanted}. Nothing was written"
+                raise scripts.UserError(f"{problem}. Move what make_env does to observations or actions into Agent.")
+            obs, _, terminated, truncated, _ = env.step(wanted)
+            over = terminated or truncated
+
+
+def main(options: Options) -> None:
+    scripts.need("`export`", "onnx", "onnxscript", "onnxruntime")
+    if options.steps < 1 or options.out.is_dir():
+        raise scripts.UserError("--out must name a file, and --steps must be at least 1.")
+    policy = Policy(options.run, script=options.script)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            state_names = _write(policy, path := Path(folder, "policy.onnx"))
+        except torch.onnx.OnnxExporterError as error:
+            cause = str(error.__cause__ or error).strip().splitlines()[0]
+            raise scripts.UserError(f"torch can't export this policy: {cause}\nKeep acting in plain torch.") from error
+        _verify(policy, path, state_names, options.steps)
+        options.out.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, options.out)
+    print(f"Wrote {options.out}. In onnxruntime it acted as the policy does for {options.steps} steps.")
+    if policy.wrappers:
+        print(f"It takes observations from an env under {', '.join(policy.wrappers)}.")

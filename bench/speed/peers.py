@@ -1,0 +1,109 @@
+"""Steps a second beside Stable-Baselines3 and SBX: same env, network, batch, updates, precision, cores and clock."""
+
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from .. import output, scripts
+from . import clock, race
+
+
+class Case(NamedTuple):
+    algo: str
+    flags: str
+
+
+CASES = {
+    "sac-cheetah": Case("sac", "--env-id HalfCheetah-v5"),
+    "td3-cheetah": Case("td3", "--env-id HalfCheetah-v5"),
+    "sac-pendulum": Case("sac", "--hidden-sizes 64 64"),
+    "dqn-cartpole": Case("dqn", "--hidden-sizes 120 120"),
+    "ppo-cartpole": Case("ppo", ""),
+    "ppo-cheetah": Case("ppo", "--env-id HalfCheetah-v5"),
+    "ppo-pong": Case("ppo_atari", ""),
+    "dqn-pong": Case("dqn_atari", "--buffer-size 20000"),
+    "ppo-lstm": Case("ppo_lstm", "--env-id CartPole-v1"),
+}
+
+WORK = ["env_id", "hidden_sizes", "batch_size", "train_frequency", "gradient_steps", "policy_frequency", "num_critics"]
+WORK += ["num_envs", "num_steps", "num_minibatches", "update_epochs"]  # what decides the amount of work
+
+
+@dataclasses.dataclass
+class Options:
+    cases: tuple[str, ...] = tuple(CASES)
+    cores: int = 1  # cores that every contestant is pinned to, and its thread count; 0 is one thread, unpinned
+    baseline: bool = True  # time our --baseline too
+    rounds: int = 9  # timed windows per contestant
+    seconds: float = 0.5  # least length of a window
+    device: str = "cpu"
+    out: Path = Path("results/peers.json")
+    modes: tuple[str, ...] = ()  # more modes of ours to time, such as eager; cpu is --compile on the CPU
+    together: bool = False  # start a case's contestants at once: quicker on many cores, but no start-up times
+    scripts: tuple[str, ...] = ()  # more scripts to time, such as edited copies, each in its algorithm's cases
+
+
+def measure(name: str, options: Options) -> output.Row:
+    def job(script: str, *switches: str) -> output.Row:
+        machine = scripts.flags_for(scripts.load(script), device=options.device, num_threads=options.cores or 1)
+        return race.script_job(script, *case.flags.split(), *machine, *switches)
+
+    case, module, core = CASES[name], scripts.load(CASES[name].algo), CASES[name].algo in scripts.CORE
+    config = dataclasses.asdict(scripts.parse(module, clock.steady_flags(module) + job(case.algo)["flags"]))
+    peers = ("sb3", "sbx") if core else ("sb3",)
+    jobs: dict[str, output.Row] = {peer: {"peer": peer, "algo": case.algo, "config": config} for peer in peers}
+    ours = {"ours": case.algo} | ({"mini": f"{case.algo}_mini"} if core else {})
+    baselines = dict(zip(("baseline", "mini baseline"), ours.values())) if options.baseline else {}
+    ours |= {script: script for script in options.scripts if scripts.algorithm(scripts.load(script)) == case.algo}
+    jobs |= {key: job(script, "--baseline") for key, script in baselines.items()}
+    for mode in options.modes:
+        jobs[mode] = job(case.algo, *(["--compile", "--device=cpu"] if mode == "cpu" else scripts.mode_flags(mode)))
+    for key, script in ours.items():
+        jobs[key] = job(script, *race.fastest(options.device))
+        require_equal_settings(script, jobs[key]["flags"], config)
+        if not options.together:
+            race.Contestant(jobs[key], options.cores).close()  # fills the compile cache
+    field = race.race(jobs, options.rounds, options.seconds, options.cores, together=options.together)
+
+    def fastest(keys: Iterable[str]) -> race.Contestant:
+        return max((field[key] for key in keys), key=lambda contestant: contestant.sps)
+
+    row: output.Row = {"case": name} | {key: contestant.sps for key, contestant in field.items()}
+    row |= {f"{key}/best peer": field[key].over(fastest(peers)) for key in ours}
+    row |= {f"{key}/ours": field[key].over(field["ours"]) for key in ours if key != "ours"}
+    if baselines:
+        row["baseline/sb3"] = fastest(baselines).over(field["sb3"])
+        row |= {f"{key}/baseline": field[key].over(fastest(baselines)) for key in ours}
+    if not options.together:
+        row["start s"] = " / ".join(f"{contestant.startup:.0f}" for contestant in field.values())
+    row["peak MB"] = " / ".join(f"{contestant.peak_mb:.0f}" for contestant in field.values())
+    return row | {"_rates": {key: contestant.rates for key, contestant in field.items()}}
+
+
+def require_equal_settings(script: str, flags: list[str], config: output.Row) -> None:
+    module = scripts.load(script)
+    own = vars(scripts.parse(module, clock.steady_flags(module) + flags))
+    for name in WORK:
+        if name in own and name in config and own[name] != config[name]:
+            raise scripts.UserError(f"{script} has {name} {own[name]}, and the peers {config[name]}. Use ablate.")
+
+
+def main(options: Options) -> None:
+    if unknown := set(options.cases) - CASES.keys():
+        raise scripts.UserError(f"No case {', '.join(unknown)}. Choose from {', '.join(CASES)}.")
+    algos = {CASES[name].algo for name in options.cases}
+    for script in options.scripts:
+        if scripts.algorithm(scripts.load(script)) not in algos:
+            raise scripts.UserError(f"No case runs the algorithm of {script}. Add one to --cases.")
+    scripts.need("`peers`", "stable_baselines3", "sbx", "sb3_contrib")
+    for name in options.cases:
+        scripts.need(name, *["mujoco"] * ("cheetah" in name), *["ale_py"] * ("pong" in name))
+    scripts.require(options.device)
+    rows = []
+    for name in options.cases:
+        rows.append(measure(name, options))
+        output.write_json(options.out, options.device, cores=options.cores, rows=rows)  # a later case may fail
+    print("Steps a second. `ours` is the full script, and a gain is over the faster of the two sizes' baselines.")
+    print("Start-up (warm cache) and memory follow the columns.")
+    print(output.table(rows))

@@ -1,0 +1,1 @@
+"""What does it learn, over many seeds?"""

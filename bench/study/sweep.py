@@ -1,0 +1,169 @@
+"""Run scripts x environments x modes x seeds. Run it again to skip what has finished and resume the rest."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from .. import scripts
+from ..scripts import UserError
+from . import settings
+from .slurm import run_on_slurm
+from .task import Task
+
+
+@dataclasses.dataclass
+class Options:
+    scripts: tuple[str, ...]  # paths, or names such as sac_mini
+    envs: tuple[str, ...] = ()  # each script's own default if empty
+    modes: tuple[str, ...] = ("compile",)  # eager, or switches joined by +: baseline, compile+cudagraphs
+    seeds: tuple[int, ...] = (1, 2, 3, 4, 5)
+    out: Path = Path("runs/sweep")  # runs go to OUT/SCRIPT/ENV/MODE/seed-N
+    device: str = "cpu"  # cuda takes this machine's GPUs in turn
+    jobs: int = 0  # runs at a time; 0 is one per core or GPU, or no limit on Slurm
+    track: bool = False  # log to wandb, as one group named after OUT
+    slurm: bool = False  # submit a job array, and wait for it
+    partition: str | None = None  # Slurm partition
+    gpus: int = 0  # Slurm GPUs per run; implies --device cuda
+    time_limit: int = 240  # Slurm minutes per job; a run that needs longer saves and requeues
+    memory_gb: int = 0  # Slurm memory per run; 0 takes the cluster's default
+
+
+def refuse_lost_flags(options: Options, flags: list[str]) -> None:
+    typed = {word.split("=")[0].replace("_", "-") for word in flags if word.startswith("--")}
+    owned = {"--seed": "--seeds", "--device": "--device", "--run-dir": "--out"}
+    for flag, option in (owned | ({"--env-id": "--envs"} if options.envs else {})).items():
+        if flag in typed:
+            raise UserError(f"sweep sets each run's {flag}. Drop it, and give {option} before the --.")
+    if not options.slurm and (options.partition or options.gpus or options.memory_gb or options.time_limit != 240):
+        raise UserError("--partition, --gpus, --memory-gb and --time-limit are for Slurm. Add --slurm, or drop them.")
+
+
+def plan(options: Options, flags: list[str]) -> list[Task]:
+    refuse_lost_flags(options, flags)
+    modules = {path: scripts.load(path) for path in map(scripts.find, options.scripts)}
+    tasks: dict[Path, Task] = {}
+    planned: dict[str, Path] = {}
+    out, device = options.out.resolve(), "cuda" if options.gpus else options.device
+    variables = {"PYTHONPATH": os.pathsep.join([*filter(None, [os.environ.get("PYTHONPATH")]), os.getcwd()])}
+    variables["WANDB_RUN_GROUP"] = out.name
+    for seed, path, env, mode in itertools.product(options.seeds, modules, options.envs or [""], options.modes):
+        folder = out / path.stem / (re.sub(r"[^\w.-]", "_", env) or "default") / mode / f"seed-{seed}"
+        mini = hasattr(modules[path], "Args") and scripts.is_mini(modules[path])
+        command = [str(path), f"--seed={seed}", *scripts.mode_flags(mode), *[f"--env-id={env}"] * bool(env)]
+        command += ["--track"] * options.track + [f"--wandb-group={out.name}"] * (options.track and not mini)
+        task = Task(folder, command + flags, not mini, variables, path.read_bytes())
+        if folder in tasks:
+            if tasks[folder].command != task.command:
+                raise UserError(f"Two scripts or envs have one name, and would share {folder}. Rename one.")
+            continue
+        config = wanted_config(modules[path], [*task.command[1:], "--device", device])
+        if config and planned.setdefault(f"{path} {config}", folder) != folder:
+            raise UserError(f"{folder} would repeat {planned[f'{path} {config}']}. Give switches only in --modes.")
+        reconcile(task, config)
+        tasks[folder] = task
+    return list(tasks.values())
+
+
+def wanted_config(module: Any, flags: list[str]) -> dict[str, Any] | None:
+    """The Args that these flags give a new run, or None where only the run itself can tell."""
+    if not hasattr(module, "Args"):
+        return None
+    args = scripts.parse_args(module, flags)
+    with contextlib.suppress(Exception, SystemExit), contextlib.redirect_stdout(None):  # the env may not start here
+        args = module.with_defaults(args) if hasattr(module, "with_defaults") else args
+    return dataclasses.asdict(args)
+
+
+def reconcile(task: Task, config: dict[str, Any] | None) -> None:
+    """Refuse a folder that holds another run's results, and mark one that holds this run's as finished."""
+    marker, mend = task.folder / "finished", "Choose another --out, or delete that folder."
+    if not marker.exists() and not (task.folder / "checkpoint.pt").exists():
+        if (task.folder / "config.json").exists() and config and task.resumes:
+            compare_settings(task, config, mend)
+        return
+    if settings.code(task.folder) not in (None, settings.fingerprint(Path(task.command[0]))):
+        raise UserError(f"{task.folder} was trained by another version of {task.command[0]}. {mend}")
+    if config is None:
+        if not task.finished:
+            raise UserError(f"{task.folder} was trained with other flags. {mend}")
+    elif compare_settings(task, config, mend):
+        marker.unlink(missing_ok=True)
+    elif marker.exists():
+        marker.write_text(shlex.join(task.command))
+
+
+def compare_settings(task: Task, config: dict[str, Any], mend: str) -> bool:
+    """Whether the run is to be extended: the one change that a resume can make."""
+    saved = scripts.read_config(task.folder)
+    old, new = settings.settings(saved), settings.settings(config)
+    for name in ("env_id", "seed", "baseline", "compile", "cudagraphs"):
+        old[name], new[name] = saved[name], config[name]
+    longer = task.resumes and (new["total_timesteps"] or 0) > old["total_timesteps"]
+    if longer and not any(word.replace("_", "-").startswith("--total-timesteps") for word in task.command):
+        task.command.append(f"--total-timesteps={new['total_timesteps']}")  # or the resume would keep the old one
+    for name in old.keys() & new.keys() - ({"total_timesteps"} if longer else set()):
+        if old[name] != new[name] and not (name == "rescale_actions" and new[name] is None and old[name]):
+            raise UserError(f"{task.folder} has {name} {old[name]}, and this sweep {new[name]}. {mend}")
+    return longer
+
+
+def local_slots(options: Options) -> list[str]:
+    """A device for each run that may go at once."""
+    if options.device == "cuda":
+        import torch
+
+        if not (devices := [f"cuda:{i}" for i in range(torch.cuda.device_count())]):
+            raise UserError("This machine has no CUDA GPU. Drop --device cuda.")
+    else:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        devices = [options.device] * (cores if options.device == "cpu" else 1)
+    return list(itertools.islice(itertools.cycle(devices), options.jobs or len(devices)))
+
+
+def run_locally(tasks: list[Task], slots: list[str]) -> None:
+    waiting = tasks[::-1]
+    running: dict[subprocess.Popen, tuple[Task, str]] = {}
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        while waiting or running:
+            while waiting and slots:
+                task, device = waiting.pop(), slots.pop(0)
+                running[task.start("--device", device)] = task, device
+            time.sleep(0.1)
+            for process in [process for process in running if process.poll() is not None]:
+                task, device = running.pop(process)
+                task.record(process.returncode)
+                slots.append(device)
+                print("finished" if task.finished else "FAILED  ", task.folder, flush=True)
+    except KeyboardInterrupt:
+        for process in running:
+            process.terminate()
+        for process in running:
+            process.wait()
+        sys.exit("Stopped. Run the same command to continue.")
+
+
+def main(options: Options, flags: list[str]) -> None:
+    tasks = plan(options, flags)
+    todo = [task for task in tasks if not task.finished]
+    print(f"{len(tasks)} runs: {len(tasks) - len(todo)} finished, {len(todo)} to go", flush=True)
+    if todo and options.slurm:
+        run_on_slurm(todo, options)
+    elif todo:
+        run_locally(todo, local_slots(options))
+    failed = [task for task in tasks if not task.finished]
+    for task in failed:
+        lines = task.log.read_text().splitlines()[-3:] if task.log.exists() else ["it never started"]
+        print(f"Failed: {task.log}", *lines, sep="\n    ")
+    if failed:
+        sys.exit(f"{len(failed)} of {len(tasks)} runs failed.")
+    print(f"All finished. Next: {scripts.PROGRAM} report {shlex.quote(str(options.out))}")
