@@ -12,3 +12,14 @@ os.environ["PYTHONPATH"] = os.pathsep.join(map(str, Path(__file__).parents[:2]))
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--inductor", action="store_true", help="build kernels in the tests that otherwise only trace")
+
+
+@pytest.fixture
+def trace_only(request, monkeypatch):
+    """--compile with Dynamo's graphs and guards, but without the 20 seconds that Inductor takes for each."""
+    if not request.config.getoption("--inductor"):
+        monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph)

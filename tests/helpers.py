@@ -1,32 +1,92 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import time
 
+import gymnasium as gym
+import pytest
 import torch
+import toys
 
 from bench import scripts
+from bench.verify import check
 
 CORE = list(scripts.CORE)
 ALL = [*CORE, "ppo_atari", "dqn_atari", "ppo_lstm"]
+MINIS = [f"{name}_mini" for name in CORE]
+RECIPE_PAGE = (scripts.ROOT / "docs" / "recipes.md").read_text()
+RECIPES = re.findall(r"^## ([^\n]+)\n(?:(?!^## ).)*?```diff\n--- (\w+)\.py\n(.*?)```", RECIPE_PAGE, re.S | re.M)
+RECIPES = {title: (script, diff) for title, script, diff in RECIPES}
+SMALL = ["--hidden-sizes", "16", "16"]
+CATCH = ["--env-id=bench.envs:Catch-v0", "--hidden-sizes=16", "--num-envs=2"]
+CASES = {  # small runs on real tasks, for check
+    "sac": ("sac", [*SMALL, "--batch-size=32", "--fuse-thin"]),
+    "td3": ("td3", [*SMALL, "--batch-size=32", "--num-envs=2", "--num-critics=3"]),
+    "dqn": ("dqn", [*SMALL, "--double-q", "--tau=0.5", "--gradient-steps=2", "--start-e=0.3"]),
+    "ppo": ("ppo", [*SMALL, "--target-kl=0.5"]),
+    "ppo-box": ("ppo", [*SMALL, "--env-id=Pendulum-v1", "--num-envs=2", "--env-kwargs={'max_episode_steps': 50}"]),
+    "ppo-std": ("ppo", [*SMALL, "--env-id=Pendulum-v1", "--state-dependent-std"]),
+    "ppo_atari": ("ppo_atari", [*CATCH, "--num-steps=16"]),
+    "dqn_atari": ("dqn_atari", [*CATCH, "--batch-size=8", "--start-e=0.3"]),
+    "ppo_lstm": ("ppo_lstm", [*SMALL, "--seq-len=4", "--lstm-size=8", "--env-kwargs={'max_episode_steps': 15}"]),
+    "sac_mini": ("sac_mini", [*SMALL, "--batch-size=32"]),
+    "td3_mini": ("td3_mini", [*SMALL, "--batch-size=32", "--num-critics=3"]),
+    "dqn_mini": ("dqn_mini", [*SMALL, "--tau=0.5", "--gradient-steps=2", "--start-e=0.3"]),
+    "ppo_mini": ("ppo_mini", [*SMALL, "--target-kl=0.5"]),
+    "ppo_mini-box": ("ppo_mini", [*SMALL, "--env-id=Pendulum-v1", "--num-envs=2"]),
+}
+
+
+def toy_id(env, **kwargs):
+    """An id that carries its kwargs, since a mini has no --env-kwargs."""
+    name = "_".join([env, *[f"{key}_{value}" for key, value in kwargs.items()]]) + "-v0"
+    if name not in gym.registry:
+        gym.register(name, getattr(toys, env), disable_env_checker=True, kwargs=kwargs)
+    return name
 
 
 def toy(name, env="Counter", **kwargs):
     """Flags for a tiny run of a script on a toy env that it can handle."""
-    fitting = {"action": "box"} if name in ("sac", "td3") else {"obs": "image"} if "atari" in name else {}
-    flags = ["--env-id", f"toys:{env}-v0", "--env-kwargs", json.dumps(fitting | kwargs), "--hidden-sizes", "8"]
-    flags += ["--total-timesteps=48", "--eval-episodes=1", "--num-envs=1"]
+    kwargs = ({"action": "box"} if name[:3] in ("sac", "td3") else {"obs": "image"} if "atari" in name else {}) | kwargs
+    if name in MINIS:
+        flags = ["--env-id", toy_id(env, **kwargs), *["--num-envs=1"] * ("ppo" in name)]
+    else:
+        flags = ["--env-id", f"toys:{env}-v0", "--env-kwargs", json.dumps(kwargs), "--eval-episodes=1", "--num-envs=1"]
+    flags += ["--hidden-sizes", "8", "--total-timesteps=48"]
     if name.startswith("ppo"):
         flags += ["--num-steps=12", "--num-minibatches=2", "--update-epochs=2"]
         return flags + ["--seq-len=2", "--lstm-size=4"] * ("lstm" in name)
     return flags + ["--learning-starts=12", "--batch-size=4", "--buffer-size=1000", "--train-frequency=2"]
 
 
+def toy_updates(name):
+    """The gradient steps in a run of toy(name)."""
+    return 4 * 2 * 2 if name.startswith("ppo") else (48 - 12) // 2
+
+
 def train(name, folder, *flags):
     """`name` may be a loaded, patched script."""
     module = scripts.load(name) if isinstance(name, str) else name
-    return module.train(module.parse_args([*map(str, flags), "--run-dir", str(folder)]))
+    return module.train(scripts.parse_args(module, [*map(str, flags), "--run-dir", str(folder)]))
+
+
+def faults(script, flags, *modes, **options):
+    return [row["_fault"] for row in check.check(check.Options(script, modes, **options), flags) if "_fault" in row]
+
+
+def recent_return(folder):
+    returns = [row["charts/episodic_return"] for row in rows(folder, "charts/episodic_return")[-20:]]
+    return sum(returns) / len(returns)
+
+
+def recipe(title, folder):
+    """A copy of a script with that recipe's diff applied."""
+    script, diff = RECIPES[title]
+    hunks = [hunk.splitlines(keepends=True) for hunk in diff.split("@@\n")]
+    pairs = [["".join(line[1:] for line in hunk if line[0] != skip) for skip in "+-"] for hunk in hunks]
+    return edited(script, folder, *pairs)
 
 
 def build(name, *flags):
@@ -62,6 +122,14 @@ def checkpoint(folder):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file() and path.name != ".lock"}
+
+
+def refusal(name, *flags, folder="refused"):
+    module = scripts.load(name) if isinstance(name, str) else name
+    with pytest.raises(getattr(module, "UserError", SystemExit)) as error:
+        train(module, folder, *flags)
+    assert len(str(error.value).splitlines()) <= 2
+    return str(error.value)
 
 
 def assert_same(a, b):

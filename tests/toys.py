@@ -1,7 +1,12 @@
 """Environments whose right answers can be worked out by hand."""
 
+import multiprocessing
 import os
+import random
+import sys
+import threading
 import time
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -58,6 +63,8 @@ class Counter(gym.Env):
     def step(self, action):
         assert self.action_space.contains(action), action
         self.actions.append(action)
+        if self.fault == "raise" and self.steps == 29:
+            raise OSError("the simulator broke")
         self.t, self.steps = self.t + 1, self.steps + 1
         reward = {"reward": np.nan, "overflow": 1e38}.get(self.fault, 1) if self.steps >= 150 else 1
         over = self.t == self.n
@@ -142,8 +149,95 @@ class Noise(gym.Env):
         return self.frame(), 0.0, *(self.np_random.random(2) < 0.12).tolist(), {}
 
 
-for env in (Slow, Aim, Noise):
+class Thermostat(gym.Env):
+    """One step, paid for being three quarters of the way from low to high: 0 at best, -0.25 in the middle."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+
+    def __init__(self, low=15, high=30):
+        self.low, self.high, self.action_space = low, high, spaces.Box(low, high, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        return (
+            np.zeros(1, np.float32),
+            -abs((action.item() - self.low) / (self.high - self.low) - 0.75),
+            True,
+            False,
+            {},
+        )
+
+
+class Pair(Aim):
+    """One step, whose action should be (the sign shown, 2)."""
+
+    def __init__(self):
+        self.action_space = spaces.MultiDiscrete([3, 4], start=[-1, 0])
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        return np.float32([0, 0]), -float(action[0] != self.sign) - float(action[1] != 2), True, False, {}
+
+
+class Habit(Counter):
+    """Four-step episodes, with one of the habits that people's envs have."""
+
+    open_instances, lock = 0, threading.Lock()
+
+    def __init__(self, habit, **kwargs):
+        super().__init__(**{"n": 4} | {key: kwargs.pop(key) for key in ("action", "obs") if key in kwargs})
+        self.habit, self.in_worker = habit, multiprocessing.parent_process() is not None
+        self.first = self.in_worker and multiprocessing.current_process().name.endswith("-0")
+        with open("made.txt", "a") as file:
+            print(os.getpid(), repr(kwargs), file=file)
+        if habit == "single" and Habit.open_instances:
+            raise RuntimeError("the simulator is in use")
+        if habit == "stillborn" and self.first:
+            raise RuntimeError("no licence left")
+        if habit == "greedy":
+            kwargs["goal"].clear()
+        if habit == "child" and self.in_worker:
+            (child := multiprocessing.Process(target=lambda: time.sleep(60))).start()
+            Path(f"child-{child.pid}").touch()
+        Habit.open_instances += habit == "single"
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = super().step(action)
+        if self.habit == "dies" and self.first and self.steps == 10:
+            os._exit(1)
+        if self.habit == "hangs" and (self.steps == 20 or self.np_random_seed >= 1_000_000):
+            Path("hung").touch()
+            time.sleep(600)
+        if self.habit == "locks":
+            assert Habit.lock.acquire(timeout=2)
+            Habit.lock.release()
+        draws = {"numpy": np.random.rand, "python": random.random, "own": self.np_random.random}
+        draws |= {"torch": lambda: sys.modules["torch"].rand(()).item(), "array": lambda: np.ones(1)}
+        if self.habit == "informs":
+            info = {
+                "is_success": self.steps % 16 == 4,
+                "distance": np.float32(self.steps),
+                "name": "x",
+                "v": np.ones(2),
+            }
+        return obs, draws.get(self.habit, lambda: reward)(), terminated, truncated, info
+
+    def close(self):
+        Habit.open_instances -= self.habit == "single"
+
+
+class Mission(spaces.Space):
+    """Like MiniGrid's, a space that doesn't say whether it can be flattened."""
+
+
+OBSERVATIONS["mission"] = spaces.Dict(mission=Mission())
+
+for env in (Slow, Aim, Noise, Thermostat, Pair, Habit):
     gym.register(f"{env.__name__}-v0", env, disable_env_checker=True)
 gym.register("Counter-v0", Counter, disable_env_checker=True)
 gym.register("Uneven-v0", Uneven, disable_env_checker=True)
+gym.register("AimDiscrete-v0", Aim, disable_env_checker=True, kwargs={"discrete": True})
 gym.register("Masked-v0", Masked, max_episode_steps=10)

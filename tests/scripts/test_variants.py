@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, build, checkpoint, rows, toy, train
+from helpers import assert_same, build, checkpoint, edited, rows, toy, train
 
 from bench import scripts
 
@@ -77,10 +77,45 @@ def test_channels_first_and_last_train_alike(name, tmp_path):
 @pytest.mark.parametrize("name", PIXELS)
 def test_pong_updates_saves_and_resumes(name, tmp_path):
     train(name, tmp_path, *toy(name), "--env-id=PongNoFrameskip-v4", "--env-kwargs={}", "--eval-max-steps=5")
-    before = checkpoint(tmp_path)["updates"]
     train(name, tmp_path, "--resume", "--total-timesteps=96")
-    assert checkpoint(tmp_path)["updates"] > before > 0
+    assert checkpoint(tmp_path)["updates"] == (32 if "ppo" in name else 42)
     assert [row["global_step"] for row in rows(tmp_path, "eval/return_mean")] == [48, 96]
+
+
+@pytest.mark.parametrize("name", PIXELS)
+def test_an_env_that_redraws_one_array_gets_true_stacks(name):
+    envs = build(name, *toy(name, n=9))[1]
+    envs.vector.reset()
+    assert [envs.step(np.zeros(1, int))[0] for _ in range(4)][-1][0, :, 0, 0].tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("flags", "native"),
+    [
+        (["--env-id=ALE/Backgammon-v5"], True),
+        (["--env-id=Breakout-v4"], True),
+        (["--env-id=ALE/Breakout-v5", "--env-kwargs={'mode': 4, 'difficulty': 1}"], False),
+    ],
+)
+def test_the_usual_atari_ids_and_settings_train(flags, native, tmp_path, capfd):
+    train("dqn_atari", tmp_path, *toy("dqn_atari"), "--env-kwargs={}", *flags, "--eval-max-steps=3")
+    assert checkpoint(tmp_path)["replay"]["frames"].shape[1:] == (1, 84, 84)
+    assert ("step through make_env" not in capfd.readouterr().err) == native
+
+
+def test_training_uses_a_wrapper_added_to_an_atari_make_env(tmp_path):
+    line = "    env = gym.wrappers.FrameStackObservation("
+    script = edited("dqn_atari", tmp_path, (line, f"    env = gym.wrappers.TransformReward(env, lambda r: -7)\n{line}"))
+    train(script, "run", *toy("dqn_atari"), *BREAKOUT, "--env-kwargs={}", "--no-clip-reward", "--eval-episodes=0")
+    assert checkpoint(tmp_path / "run")["replay"]["rows"][:, -2].tolist() == [-7] * 48
+
+
+def test_breakout_ends_for_a_policy_that_never_fires():
+    module, _, agent = build("dqn_atari", *BREAKOUT)
+    with module.make_env(agent.args) as env:
+        env.reset(seed=0)
+        _, _, terminated, _, info = next(out for out in (env.step(0) for _ in range(1000)) if out[2])
+    assert terminated and info["lives"] == 0
 
 
 def test_memory_is_torch_s_lstm_and_resets():

@@ -10,7 +10,7 @@ import filelock
 import numpy as np
 import pytest
 import torch
-from helpers import ALL, assert_same, checkpoint, command, contents, launch, rows, toy, train, wait_for
+from helpers import ALL, assert_same, checkpoint, command, contents, edited, launch, refusal, rows, toy, train, wait_for
 
 from bench import scripts
 from bench.evaluate import SavedRun
@@ -61,13 +61,20 @@ def test_schedules_carry_on_and_no_false_transition_joins_the_parts(tmp_path):
     assert_same(stored[:, 3], stored[:, 0] + 1)
 
 
-def test_a_longer_total_extends_a_run_and_the_same_one_does_nothing(tmp_path):
+def test_a_longer_total_extends_a_run_and_the_same_one_does_nothing(tmp_path, tmp_path_factory):
     train("sac", tmp_path, *toy("sac"))
     before = contents(tmp_path)
     train("sac", tmp_path, "--resume")
-    assert all(contents(tmp_path)[name] == before[name] for name in ("checkpoint.pt", "metrics.jsonl"))
+    train(
+        edited("sac", tmp_path_factory.mktemp("copy"), ("3.5 * log_std", "3 * log_std")),
+        tmp_path,
+        "--resume",
+        "--baseline",
+    )
+    assert contents(tmp_path) == before
     train("sac", tmp_path, "--resume", "--total-timesteps=96")
     assert checkpoint(tmp_path)["updates"] == (96 - 12) // 2
+    assert [row["global_step"] for row in rows(tmp_path, "eval/return_mean")] == [48, 96]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -100,10 +107,13 @@ def test_a_full_disk_leaves_the_previous_checkpoint(first_to_fail, tmp_path):
 
     result = launch("dqn", "--run-dir", tmp_path, "--resume", "--total-timesteps=999", preexec_fn=limit)
     assert first_to_fail in result.stderr and "disk space" in result.stderr and "Traceback" not in result.stderr
-    assert contents(tmp_path)["checkpoint.pt"] == before
+    if first_to_fail == "log":  # the checkpoint still fits
+        assert checkpoint(tmp_path)["global_step"] >= rows(tmp_path)[-1]["global_step"] > 48
+    else:
+        assert contents(tmp_path)["checkpoint.pt"] == before
     assert rows(tmp_path) and not list(tmp_path.glob("*.partial"))
-    train("dqn", tmp_path, "--resume", "--total-timesteps=60")
-    assert len(rows(tmp_path, "charts/episodic_return")) == 20
+    train("dqn", tmp_path, "--resume", "--total-timesteps=999")
+    assert rows(tmp_path, "eval/return_mean")[-1]["global_step"] == 999
 
 
 def flip_a_weight(path):
@@ -149,17 +159,71 @@ def test_a_saved_run_acts_with_its_frozen_normaliser(name, tmp_path):
     assert_same(saved.agent.greedy()(obs), agent.greedy()(obs))
 
 
+def as_format_1(agent):
+    """The inverse of the migration, written from the live modules."""
+    state = agent.state_dict()
+    for name, module in agent.named_children():
+        if name.endswith("critics"):
+            for key in module[0].state_dict():
+                state[f"{name}.net.{key}"] = torch.stack([state.pop(f"{name}.{i}.{key}") for i in range(2)])
+        for moment in "mv" if name.endswith("optimizer") else "":
+            parts = state.pop(f"{name}.{moment}").split([p.numel() for p in module.params])
+            parts = [part.view_as(p) for part, p in zip(parts, module.params)]
+            if name == "critic_optimizer":
+                parts = [torch.stack(pair) for pair in zip(parts[: len(parts) // 2], parts[len(parts) // 2 :])]
+            state |= {f"{name}.{moment}{i}": part for i, part in enumerate(parts)}
+    return dict(state)
+
+
 @pytest.mark.parametrize("name", ALL)
 def test_format_1_folders_open_whole_and_resume(name, tmp_path):
     """The fixtures are released run folders, less their script.py. Never regenerate them."""
     folder = shutil.copytree(scripts.ROOT / "tests" / "format-1" / name, tmp_path / "run")
     old, log = checkpoint(folder), rows(folder)
-    assert_same(SavedRun(folder, script=name).agent.state_dict(), old["agent"])
+    assert_same(as_format_1(SavedRun(folder, script=name).agent), old["agent"])
     module = scripts.load(name)
     module.Run.steps = lambda run: run.save() or []  # load everything, and write it back
-    train(module, folder, "--resume")
-    for part in old.keys() - {"wall_time", "random"}:
-        assert_same(checkpoint(folder)[part], old[part])
-    train(name, folder, "--resume", "--total-timesteps=72")
-    assert checkpoint(folder)["updates"] > old["updates"] > 0
+    assert_same(as_format_1(train(module, folder, "--resume")), old["agent"])
+    for part in old.keys() - {"wall_time", "random", "agent", "format"}:
+        torch.testing.assert_close(checkpoint(folder)[part], old[part], rtol=0, atol=0, check_dtype=False)
+    agent = train(name, folder, "--resume", "--total-timesteps=72")
+    assert (checkpoint(folder)["format"], checkpoint(folder)["updates"]) == (2, 24 if "ppo" in name else 30)
     assert rows(folder)[: len(log)] == log
+    assert not getattr(agent.args, "rescale_actions", False)  # it goes on acting as it began
+
+
+def test_a_resume_without_a_checkpoint_destroys_no_log(tmp_path):
+    train("dqn", tmp_path, *toy("dqn"))
+    (tmp_path / "checkpoint.pt").unlink()
+    before = contents(tmp_path)
+    assert "has no checkpoint" in refusal("dqn", "--resume", folder=tmp_path)
+    assert contents(tmp_path) == before
+    killed = b"".join(before["metrics.jsonl"].splitlines(keepends=True)[:5])
+    (tmp_path / "metrics.jsonl").write_bytes(killed)
+    train("dqn", tmp_path, "--resume")
+    assert contents(tmp_path)["metrics-dropped.jsonl"] == killed
+    assert len(rows(tmp_path, "charts/episodic_return")) == 16
+
+
+def test_a_resume_keeps_the_run_s_flags_and_its_earlier_script(tmp_path):
+    train("dqn", "run", *toy("dqn"), "--async-envs", "--num-threads=2")
+    script = edited("dqn", tmp_path, ("(q - target).square()", "(q - target).abs()"))
+    args = train(script, "run", "--resume", "--total-timesteps=60").args
+    torch.set_num_threads(1)
+    assert (args.async_envs, args.num_threads) == (True, 2)
+    assert contents(tmp_path / "run")["script-until-48.py"] == scripts.find("dqn").read_bytes()
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_init_from_takes_weights_and_normalisers_and_nothing_else(name, tmp_path):
+    flags = toy(name, action="box") if "ppo" in name else toy(name)
+    old = train(name, "old", *flags).state_dict()
+    module = scripts.load(name)
+    module.Run.steps = lambda run: run.save() or []
+    new = train(module, "new", *flags, "--init-from=old", "--gamma=0.5", "--seed=2").state_dict()
+    weights = [key for key in old if "optimizer" not in key]
+    assert_same([new[key] for key in weights], [old[key] for key in weights])
+    assert not any(new[key].any() for key in new if key.endswith(("optimizer.m", "optimizer.t")))
+    for part in checkpoint(tmp_path / "old").keys() & {"obs_norm", "return_norm"}:
+        assert_same(checkpoint(tmp_path / "new")[part], checkpoint(tmp_path / "old")[part])
+    assert "--hidden-sizes" in refusal(name, *flags, "--init-from=old", "--hidden-sizes=9")

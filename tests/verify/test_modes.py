@@ -5,72 +5,26 @@ import contextlib
 import numpy as np
 import pytest
 import torch
-from helpers import ALL, CORE, assert_same, build, checkpoint, edited, toy, train
+from helpers import ALL, CASES, CORE, assert_same, build, checkpoint, faults, toy, train
 from torch import nn
 
-from bench import check, scripts, standin
-
-SMALL = ["--hidden-sizes", "16", "16"]
-CATCH = ["--env-id=bench.envs:Catch-v0", "--hidden-sizes=16", "--num-envs=2"]
-CASES = {
-    "sac": ("sac", [*SMALL, "--batch-size=32", "--fuse-thin"]),
-    "td3": ("td3", [*SMALL, "--batch-size=32", "--num-envs=2"]),
-    "dqn": ("dqn", [*SMALL, "--double-q", "--tau=0.5", "--gradient-steps=2"]),
-    "ppo": ("ppo", [*SMALL, "--target-kl=0.5"]),
-    "ppo-box": ("ppo", [*SMALL, "--env-id=Pendulum-v1", "--num-envs=2", "--env-kwargs={'max_episode_steps': 50}"]),
-    "ppo-std": ("ppo", [*SMALL, "--env-id=Pendulum-v1", "--state-dependent-std"]),
-    "ppo_atari": ("ppo_atari", [*CATCH, "--num-steps=16"]),
-    "dqn_atari": ("dqn_atari", [*CATCH, "--batch-size=8"]),
-    "ppo_lstm": ("ppo_lstm", [*SMALL, "--seq-len=4", "--lstm-size=8", "--env-kwargs={'max_episode_steps': 15}"]),
-}
-
-
-def faults(script, flags, *modes, **options):
-    return [row["_fault"] for row in check.check(check.Options(script, modes, **options), flags) if "_fault" in row]
+from bench import scripts
+from bench.verify import check, standin
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_every_mode_matches_the_baseline_in_one_graph(case):
-    assert faults(*CASES[case], tolerance=0.02 if "atari" in case else 0.002) == []
+def test_every_eager_mode_and_capture_match_the_baseline(case):
+    script, flags = CASES[case]
+    alone = [f"baseline+{name}" for name in scripts.eager_switches(scripts.load(script), "cpu")]
+    assert faults(script, flags, *alone, "eager", "cudagraphs", updates=16) == []
 
 
-DQN_LOSS = "        loss = (q - target).square().mean()\n"
-AGENT = "        self.optimizer = Adam(args, self.q.parameters(), args.learning_rate)\n"
-LOOP = "        for step in run.steps():\n"
-SCHEDULED = [(DQN_LOSS, DQN_LOSS + "        loss = loss + self.weight * q.mean()\n")]
-SCHEDULED += [(LOOP, LOOP + "            agent.weight = step / 10\n")]
-PLANTED = {  # the edits, the mode that must notice, and what it must name
-    "wrong Adam": ([("m.mul_(0.9).add_(0.1 * g)", "m.mul_(0.9).add_(0.11 * g)")], "compile", "differs"),
-    "wrong Polyak": ([("sources, args.tau)", "sources, args.tau / 2)")], "eager", "q.net"),
-    "graph break": ([(DQN_LOSS, DQN_LOSS + "        print(loss)\n")], "compile", "print(loss)"),
-    "recompile": (SCHEDULED, "compile", "self.weight"),
-    "frozen float": (SCHEDULED, "cudagraphs", "q.net"),
-    "Python bound": ([("% self.size", "% min(self.count, len(self.rows))")], "cudagraphs", "q.net"),
-    "rebound": ([("self.size.fill_(min(", "self.size = torch.tensor(min(")], "cudagraphs", "q.net"),
-    "stray tensor": ([(AGENT, AGENT + "        self.scale = torch.ones(2)\n")], "cudagraphs", "scale would stay"),
-}  # fmt: skip
-for line in (
-    "q.mean().item()",
-    "q.cpu()",
-    "q[q > 0]",
-    "torch.tensor([1.0])",
-    "torch.zeros(2)",
-    "torch.normal(q, q * q)",
-):
-    PLANTED[line] = ([(DQN_LOSS, f"{DQN_LOSS}        {line}\n")], "cudagraphs", f": {line}")
-
-
-@pytest.mark.parametrize("fault", PLANTED)
-def test_check_names_a_planted_fault(fault, tmp_path):
-    edits, mode, named = PLANTED[fault]
-    (message,) = faults(edited("dqn", tmp_path, *edits), CASES["dqn"][1], mode)
-    assert named in message
-
-
-def test_critics_with_running_statistics_batch_correctly(tmp_path):
-    line = "        self.net = mlp(obs_dim + action_dim, *args.hidden_sizes, 1)\n"
-    script = edited("td3", tmp_path, (line, line + "        self.net.insert(0, nn.BatchNorm1d(4))\n"))
-    assert faults(script, CASES["td3"][1], "eager", "cudagraphs") == []
+@pytest.mark.parametrize("case", [case for case in CASES if "mini" not in case and case != "ppo-std"])
+def test_compiling_matches_the_baseline_in_one_graph(case):
+    """The minis are compiled in test_minis.py."""
+    script, flags = CASES[case]
+    (row,) = check.check(check.Options(script, ("compile",)), flags)
+    assert (row.get("_fault"), row["graphs"]) == (None, 2 if script == "td3" else 1)
 
 
 def test_onednn_keeps_float32_or_is_refused():
@@ -92,19 +46,20 @@ def test_the_private_torch_setting_exists():
 @pytest.mark.parametrize(
     ("name", "sizes"),
     [
-        ("sac", ["--gradient-steps=1", "--gradient-steps=1000"]),
+        ("dqn", ["--gradient-steps=1", "--gradient-steps=1000"]),
+        ("dqn_mini", ["--gradient-steps=1", "--gradient-steps=1000"]),
         ("ppo", ["--num-steps=16", "--num-steps=2048"]),
         ("ppo_lstm", ["--num-steps=16", "--num-steps=2048"]),
     ],
 )
 def test_the_graph_does_not_grow_with_the_loop(name, sizes, monkeypatch):
-    compile, graphs = torch.compile, []
+    graphs = []
 
-    def backend(graph, _):
+    def backend(graph, *_):
         graphs.append(len(graph.graph.nodes))
         return graph
 
-    monkeypatch.setattr(torch, "compile", lambda fn, options, **kwargs: compile(fn, backend=backend, **kwargs))
+    monkeypatch.setattr("torch._inductor.compile", backend)
     for size in sizes:
         train(name, size.strip("-"), *toy(name), "--compile", "--total-timesteps=14", size)
     assert len(graphs) == 2
@@ -156,22 +111,35 @@ def test_numpy_policy_runs_any_layer():
     torch.testing.assert_close(tuple(map(torch.from_numpy, ours)), policy(x))
 
 
-def test_numpy_policy_fails_loudly_on_what_it_would_freeze():
-    module, x, scale = scripts.load("sac"), np.ones((1, 2), np.float32), [1.0]
-    with pytest.raises(RuntimeError):
-        module.NumpyPolicy(lambda obs: obs if obs.sum() > 0 else -obs)(x)
-    policy = module.NumpyPolicy(lambda obs: obs * scale[0])
-    with pytest.raises(module.UserError, match="Python value"):
-        for _ in range(10):
-            policy(x)
-            scale[0] /= 2
+@pytest.mark.parametrize(
+    "code",
+    [
+        "x if x.sum() > 0 else -x",
+        "2 / (x**2 + 1) - x[:, :1] @ x[:1] * np.float64(0.5)",
+        "3.5 * x.tanh() - x.sigmoid() * x.exp() + x.max(1, keepdim=True).values.std()",
+        "x.argmax(-1) * 0.5 + x.argmax(dim=1) + len(x)",
+        "(x > 0) & (x < 1) | ~(x == x)",
+        "nn.functional.linear(x.double(), nn.Parameter(torch.eye(4).double()), None)",
+    ],
+)
+def test_numpy_policy_keeps_torch_s_meaning(code):
+    x, policy = torch.randn(3, 4), eval(f"lambda x: {code}")
+    torch.testing.assert_close(torch.from_numpy(scripts.load("sac").NumpyPolicy(policy)(x.numpy())), policy(x))
+
+
+def test_cuda_graphs_captures_any_function_by_itself():
+    module, calls = scripts.load("sac"), []
+    with standin.fake_cuda(module):
+        graphs = module.CudaGraphs(lambda x, scale: calls.append(scale) or x * scale)
+        assert [graphs(torch.full((1,), i), 2 + i % 2).item() for i in range(8)] == [0, 3, 4, 9, 8, 15, 12, 21]
+    assert calls == [2, 2, 3, 3]  # a warm-up and a capture for each scale
 
 
 @pytest.mark.parametrize("name", ALL)
 def test_a_run_may_change_mode_at_each_resume(name, tmp_path):
     flags = [*toy(name), "--no-anneal-lr"] if "ppo" in name else toy(name)
     flags += ["--exploration-fraction=0"] * ("dqn" in name)
-    modes = ["baseline", "compile+cudagraphs", "eager", "cudagraphs", "baseline"]
+    modes = ["baseline", "compile+cudagraphs", "eager", "numpy_policy", "baseline"]
     for i, mode in enumerate(modes, 1):
         with in_mode(module := scripts.load(name), mode) as switches:
             train(module, "mixed", *flags, *switches, "--resume", f"--total-timesteps={36 * i}")

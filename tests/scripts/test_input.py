@@ -4,25 +4,16 @@ import numpy as np
 import pytest
 import threadpoolctl
 import torch
-from helpers import ALL, CORE, build, checkpoint, launch, rows, toy, train
+from helpers import ALL, CORE, build, checkpoint, launch, refusal, rows, toy, train
 
 from bench import scripts
-
-
-def refusal(name, *flags, folder="refused"):
-    module = scripts.load(name)
-    with pytest.raises(module.UserError) as error:
-        train(module, folder, *flags)
-    assert len(str(error.value).splitlines()) <= 2
-    return str(error.value)
 
 
 @pytest.mark.parametrize("name", CORE)
 @pytest.mark.parametrize(("obs", "width"), [("dict", 5), ("tuple", 7), ("matrix", 6), ("scalar", 1)])
 def test_any_flattenable_observation_trains(name, obs, width, tmp_path):
-    assert build(name, *toy(name, obs=obs))[1].obs_space.shape == (width,)
-    train(name, tmp_path, *toy(name, obs=obs))
-    assert checkpoint(tmp_path)["updates"] > 0
+    agent = train(name, tmp_path, *toy(name, obs=obs))
+    assert (agent.q if name == "dqn" else agent.actor).net[0].in_features == width
 
 
 def test_frozen_lake_is_one_hot(tmp_path):
@@ -37,8 +28,13 @@ TAKES = {"sac": BOXES, "td3": BOXES, "dqn": ["offset"], "ppo": [*BOXES, *UNBOUND
 
 @pytest.mark.parametrize(("name", "action"), [(name, action) for name in TAKES for action in TAKES[name]])
 def test_actions_reach_the_env_inside_its_space(name, action, tmp_path):
-    train(name, tmp_path, *toy(name, action=action))  # the env asserts `contains`
-    assert checkpoint(tmp_path)["updates"] > 0
+    module, envs = scripts.load(name), []
+    make_env = module.make_env
+    module.make_env = lambda args: envs.append(make_env(args)) or envs[-1]
+    train(module, tmp_path, *toy(name, action=action), "--eval-episodes=0")
+    env = envs[-1].unwrapped
+    assert len(env.actions) == 48 and all(map(env.action_space.contains, env.actions))
+    assert len(np.unique(env.actions, axis=0)) >= 3
 
 
 def test_discrete_start_is_kept():
@@ -62,6 +58,19 @@ def test_unbounded_actions_are_refused(name, action):
         ("dqn", ["--env-id=Pendulum-v1"], "sac_fast.py"),
         ("ppo", toy("ppo", action="multi"), "TransformAction"),
         ("ppo", toy("ppo", obs="sequence"), "no fixed size"),
+        ("ppo", toy("ppo", obs="mission"), "no fixed size"),
+        ("ppo", ["--env-id=ALE/Nothing-v5"], "ppo_atari_fast.py"),
+        ("ppo_atari", ["--env-id=Pong-v5"], "ALE/Breakout-v5"),
+        ("sac", ["--hidden-sizes=1,024"], "ambiguous"),
+        ("sac", ["--total-timesteps=1,000,000"], "ambiguous"),
+        ("sac", ["--hidden-sizes=1e6"], "1 to 16384"),
+        ("dqn", ["--batch-size=1e9"], "1 to 1048576"),
+        ("ppo", ["--num-envs=1e6"], "1 to 65536"),
+        ("ppo", ["--num-envs=2000", "--async-envs"], "1 to 1024"),
+        ("td3", ["--eval-episodes=1e12"], "0 to 100000"),
+        ("ppo", ["--cuda"], "--device cuda"),
+        ("dqn", ["--save-model", "--upload-model", "--hf-entity=me"], "Drop --upload-model"),
+        ("sac", ["--init-from=nowhere"], "nowhere"),
         ("td3", ["--env-id=Pendulom-v1"], "Pendulum"),
         ("td3", ["--env-id=no_such_module:Env-v0"], "no_such_module"),
         ("dqn", ["--env-id=LunarLander-v3", "--env-kwargs={'nope': 1}"], "install"),
@@ -96,12 +105,12 @@ def test_a_missing_compiler_is_one_line_and_no_traceback():
 
 @pytest.mark.parametrize("name", CORE)
 @pytest.mark.parametrize("fault", ["observation", "reward", "overflow"])
-def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(name, fault, tmp_path):
+def test_a_nan_stops_the_run_and_keeps_the_last_good_weights(name, fault, tmp_path):
     flags = [*toy(name, fault=fault), "--total-timesteps=600", "--save-every=120", "--no-norm-reward"]
     message = refusal(name, *flags[: None if name == "ppo" else -1], folder=tmp_path)
     assert "diverged" in message if fault == "overflow" else f"{fault} at step 150" in message
     saved = checkpoint(tmp_path)
-    assert saved["global_step"] == 120
+    assert saved["global_step"] == (120 if fault == "overflow" else 150)  # the env's NaN never reaches the weights
     assert all(tensor.isfinite().all() for tensor in saved["agent"].values())
 
 
@@ -119,6 +128,40 @@ def test_flags_parse_as_people_and_sweeps_write_them(name):
     assert type(args.total_timesteps) is int
     for spelling in (["--hidden-sizes", "8", "16"], ["--hidden_sizes=[8, 16]"], ["--hidden-sizes=8,16"]):
         assert parse(spelling).hidden_sizes == (8, 16)
+
+
+def test_cleanrl_s_commands_parse():
+    parse = scripts.load("sac").parse_args
+    words = "--env-id Hopper-v4 --autotune False --alpha 0.2 --no_cuda --track --capture_video --save-model"
+    args = parse(words.split())
+    assert (args.autotune, args.alpha, args.device, args.track, args.capture_video) == (False, 0.2, "cpu", True, True)
+    assert parse(["--cuda", "False", "--learning-starts", "5e3"]).learning_starts == 5000
+
+
+@pytest.mark.parametrize("text", ['{"name": "it\'s", "on": true}', """{'name': "it's", 'on': True}"""])
+def test_env_kwargs_parse_as_json_or_python(text):
+    assert scripts.load("dqn").parse_args(["--env-kwargs", text]).env_kwargs == {"name": "it's", "on": True}
+
+
+def test_a_run_too_short_to_update_says_so(capfd):
+    train("td3", "run", *toy("td3"), "--learning-starts=48")
+    assert "will make no update" in capfd.readouterr().err
+
+
+def test_a_script_runs_from_a_notebook_cell(tmp_path):
+    cell = {"__name__": "builtins"}
+    exec(scripts.find("dqn").read_text(), cell)
+    cell["train"](cell["Args"](total_timesteps=40, learning_starts=0, eval_episodes=1, run_dir="run"))
+    assert checkpoint(tmp_path / "run")["updates"] == 4
+
+
+def test_a_missing_compiler_part_is_named(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("sysconfig.get_path", lambda name: tmp_path)
+        assert "Python.h" in refusal("dqn", "--compile")
+    (tmp_path / "file").touch()
+    result = launch("dqn", "--compile", env={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "file" / "cache")})
+    assert "TORCHINDUCTOR_CACHE_DIR" in result.stderr.splitlines()[-1] and "Traceback" not in result.stderr
 
 
 def test_baseline_turns_off_every_switch_but_those_named():

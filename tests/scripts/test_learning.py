@@ -1,7 +1,7 @@
 """Each algorithm learns a small task."""
 
 import pytest
-from helpers import rows, train
+from helpers import MINIS, recent_return, rows, toy_id, train
 
 AIM = "--env-id toys:Aim-v0 --hidden-sizes 32 32 --learning-starts 200 --total-timesteps 1500 --batch-size 64"
 CUE = "--env-id bench.envs:Cue-v0 --env-kwargs {'delay':3} --hidden-sizes 16 --learning-rate 5e-3 --num-steps 32"
@@ -37,3 +37,20 @@ def test_learns(task, tmp_path):
 
 def test_the_cue_needs_memory(tmp_path):
     assert greedy_return("ppo", f"{CUE} --total-timesteps 6000", tmp_path) < 0.5
+
+
+@pytest.mark.parametrize("name", ["sac", "td3", "ppo", "ppo_lstm", *[name for name in MINIS if name != "dqn_mini"]])
+def test_actions_are_learnt_whatever_their_units(name, tmp_path, capfd):
+    flags = "--total-timesteps 300 --learning-starts 50 --batch-size 32 --hidden-sizes 16"
+    flags += {"sac": " --q-lr 2e-2 --policy-lr 2e-2 --no-autotune --alpha 0.005", "td3": " --learning-rate 1e-2"}.get(
+        name[:3], ""
+    )
+    if "ppo" in name:
+        flags = "--total-timesteps 1024 --num-steps 64 --num-minibatches 1 --learning-rate 2e-2 --hidden-sizes 16"
+        flags += " --seq-len 1 --lstm-size 4" * ("lstm" in name)
+    returns = []
+    for low, high in [(-1, 1), (15, 30), (-500, 500)]:
+        train(name, str(low), "--env-id", toy_id("Thermostat", low=low, high=high), *flags.split())
+        returns.append(recent_return(tmp_path / str(low)))
+        assert ("Rescaling" in "".join(capfd.readouterr())) == ("ppo" in name and low != -1)
+    assert min(returns) > -0.12

@@ -5,8 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import ALL, benchmark, build, checkpoint, launch, toy, train
-from test_modes import CASES
+from helpers import ALL, CASES, MINIS, benchmark, build, checkpoint, launch, toy, train
 
 from bench import scripts
 
@@ -18,8 +17,7 @@ CAPTURED = ["--device=cuda", "--compile", "--cudagraphs"]
 @pytest.mark.parametrize("case", CASES)
 def test_each_combination_matches_the_baseline_in_a_fresh_process(case, mode):
     script, flags = CASES[case]
-    env = {"NVIDIA_TF32_OVERRIDE": "0"}  # cuDNN would round convolutions, differently in each layout
-    result = benchmark("check", script, "--device=cuda", "--updates=64", "--modes", mode, "--", *flags, env=env)
+    result = benchmark("check", script, "--device=cuda", "--updates=64", "--modes", mode, "--", *flags)
     assert result.returncode == 0, result.stderr
 
 
@@ -34,10 +32,10 @@ def test_noise_and_replay_indices_differ_between_replays():
     assert len({sample(replay).item() for _ in range(100)}) > 95
 
 
-@pytest.mark.parametrize("name", scripts.CORE)
+@pytest.mark.parametrize("name", [*scripts.CORE, *MINIS])
 def test_a_replayed_update_never_waits_for_the_gpu(name, tmp_path):
     module, syncs = scripts.load(name), []
-    call = module.CudaGraphs.__call__
+    call = module.CudaGraph.__call__
 
     def watched(graphs, *inputs):
         with warnings.catch_warnings(record=True) as caught:
@@ -49,7 +47,7 @@ def test_a_replayed_update_never_waits_for_the_gpu(name, tmp_path):
                 torch.cuda.set_sync_debug_mode("default")
                 syncs.append([w for w in caught if "called a synchronizing" in str(w.message)])
 
-    module.CudaGraphs.__call__ = watched
+    module.CudaGraph.__call__ = watched
     train(module, tmp_path, *toy(name), *CAPTURED, "--total-timesteps=120")
     assert syncs[-20:] == [[]] * 20
 

@@ -1,9 +1,10 @@
 """Tracking, with the real client offline."""
 
 import json
+import subprocess
 
 import pytest
-from helpers import CORE, launch, rows, toy, train, wandb_history, wandb_records
+from helpers import CORE, command, launch, rows, toy, train, wait_for, wandb_history, wandb_records
 
 from bench import scripts
 
@@ -21,6 +22,7 @@ CHARTS = {"charts/episodic_return", "charts/episodic_length", "charts/SPS", "cha
 def test_metric_names_are_cleanrl_s(name, tmp_path):
     train(name, tmp_path, *toy(name))
     wanted = {f"losses/{key}" for key in LOSSES[name].split()} | CHARTS | {"eval/return_mean", "eval/return_std"}
+    wanted |= {"eval/episodic_return"}
     wanted |= {"charts/learning_rate"} if name == "ppo" else set()
     assert {key for row in rows(tmp_path) for key in row} >= wanted
 
@@ -47,6 +49,25 @@ def test_a_tracked_run_reads_back_and_continues(tmp_path):
     assert (first / "files" / "script.py").read_text() == scripts.find("sac").read_text()
     assert len(list((tmp_path / "run" / "videos").rglob("*.mp4"))) == 2
     assert next((first / "files").rglob("*.mp4")).stat().st_size > 0
+
+
+def test_a_stopped_run_is_reported_as_stopped(tmp_path):
+    flags = [*toy("dqn"), "--track", "--total-timesteps=1e9", "--save-every=30", "--run-dir=run"]
+    with subprocess.Popen(command("dqn", *flags)) as process:
+        try:
+            wait_for((tmp_path / "run" / "checkpoint.pt").exists)
+        finally:
+            process.terminate()
+    assert wandb_records(next(tmp_path.glob("run/wandb/offline-run-*")), "exit")[0].exit_code == 255
+
+
+def test_a_mini_tracks_its_rows(tmp_path):
+    flags = ["--track", "--run-dir=run", "--total-timesteps=300", "--learning-starts=100", "--log-every=101"]
+    assert launch("dqn_mini", *flags).returncode == 0
+    tracked, logged = wandb_history(next(tmp_path.glob("run/wandb/offline-run-*"))), rows(tmp_path / "run")
+    for key in ("charts/episodic_return", "losses/td_loss"):
+        ours, theirs = ([(row["global_step"], row[key]) for row in log if key in row] for log in (logged, tracked))
+        assert ours == theirs != []
 
 
 def test_wandb_is_not_imported_without_track():

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import build, toy
+from helpers import build, toy, train
 from torch import distributions as D
 from torch import nn
 
@@ -19,7 +19,7 @@ def random_batch(module, action):
 
 
 def q_by_hand(critics, i, obs, action):
-    w1, b1, w2, b2 = (p[i] for p in critics.net.parameters())
+    w1, b1, w2, b2 = critics[i].parameters()
     return ((torch.cat([obs, action], 1) @ w1.T + b1).relu() @ w2.T + b2)[:, 0]
 
 
@@ -147,9 +147,9 @@ def test_saturated_tanh():
 @pytest.mark.parametrize("name", ["sac", "td3", "dqn"])
 def test_no_broadcast_between_q_and_target(name):
     module, _, agent = build(name, *toy(name))
-    network = agent.q if name == "dqn" else agent.critics
-    first, first_bias, last, last_bias = (p.data.zero_() for p in network.parameters())
-    first[..., 0, 0] = last[..., 0] = 1  # Q(s, a) = s
+    for network in [agent.q] if name == "dqn" else agent.critics:
+        first, first_bias, last, last_bias = (p.data.zero_() for p in network.parameters())
+        first[0, 0] = last[:, 0] = 1  # Q(s, a) = s
     obs = torch.tensor([[1.0], [2], [3]])
     batch = module.Batch(obs, torch.zeros(3) if name == "dqn" else torch.zeros(3, 2), obs[:, 0], obs, torch.ones(3))
     assert (agent.loss if name == "dqn" else agent.critic_loss)(batch)[0] == 0
@@ -186,13 +186,16 @@ def test_td3_acts_and_smooths_in_uneven_bounds():
     assert spread == pytest.approx([0.099, 1.98], rel=0.02)
 
 
-@pytest.mark.parametrize("switches", [{"baseline": True}, {}, {"compile": True}])
-def test_adam_is_torch_s(switches):
+@pytest.mark.parametrize(
+    ("reference", "options"),
+    [(torch.optim.Adam, {}), (torch.optim.AdamW, {"betas": (0.5, 0.9), "weight_decay": 0.1})],
+)
+def test_the_optimizer_is_torch_s(reference, options):
     torch.manual_seed(0)
     module, ours, x = scripts.load("sac"), nn.Linear(3, 2), torch.randn(8, 3)
     theirs = copy.deepcopy(ours)
-    adam = module.Adam(module.Args(**switches), ours.parameters(), 0.01, eps=1e-5, max_norm=0.5)
-    reference = torch.optim.Adam(theirs.parameters(), eps=1e-5)
+    adam = module.Adam(module.Args(), ours.parameters(), 0.01, eps=1e-5, max_norm=0.5, **options)
+    reference = reference(theirs.parameters(), eps=1e-5, **options)
     for lr in np.linspace(0.03, 0, 40).tolist():
         adam.set_lr(lr)
         adam.minimize(ours(x).square().mean(), {})
@@ -202,3 +205,19 @@ def test_adam_is_torch_s(switches):
         nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
         reference.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    torch.testing.assert_close(adam.eager.state_dict()["state"], reference.state_dict()["state"])
+
+
+def test_normalizer_has_no_made_up_first_sample():
+    normalizer, x = scripts.load("ppo").Normalizer(1, True), np.random.default_rng(0).normal(101_325, 1, (10_240, 1))
+    for part in np.split(x, 2560):
+        normalizer.scale(part, learn=True)
+    assert normalizer.std().item() == pytest.approx(x.std(), rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ["sac", "td3", "dqn"])
+def test_bf16_rounds_the_update_and_nothing_that_is_kept(name, tmp_path):
+    exact, rounded = (train(name, str(on), *toy(name), f"--bf16={on}").state_dict() for on in (False, True))
+    assert {key: x.dtype for key, x in rounded.items()} == {key: x.dtype for key, x in exact.items()}
+    moments = next(key for key in exact if key.endswith("optimizer.m"))
+    assert 1e-5 < (rounded[moments] - exact[moments]).norm() / exact[moments].norm() < 0.1

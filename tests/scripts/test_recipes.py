@@ -1,0 +1,85 @@
+"""Every diff in docs/recipes.md applies, trains, compiles to one graph per branch, and matches its baseline."""
+
+import copy
+from collections import deque
+
+import numpy as np
+import pytest
+import torch
+from helpers import RECIPE_PAGE, RECIPES, recent_return, recipe, rows, train
+
+from bench import scripts
+from bench.verify import check
+
+AIM = "--env-id toys:Aim-v0 --hidden-sizes 32 32 --learning-starts 200 --total-timesteps 1000 --batch-size 32"
+SAC = f"{AIM} --policy-lr 5e-3 --q-lr 1e-2 --no-autotune --alpha 0.02"
+DQN = f"{AIM} --train-frequency 1 --target-network-frequency 50 --learning-rate 3e-3 --end-e 0"
+VECTOR = "A natively vectorised env for PPO"
+FLAGS = {
+    "LayerNorm and dropout critics (DroQ)": "--gradient-steps=4 --policy-frequency=4",
+    "REDQ": "--num-critics=4",
+    "Action masks for PPO": "--env-id=toys:Masked-v0",
+    "Discrete SAC": "--env-id=CartPole-v1",
+    "MultiDiscrete actions in PPO": "--env-id=toys:Pair-v0",
+    VECTOR: "--num-envs=256 --num-steps=16",
+}
+TASKS = {  # flags, and the training return to beat; random play gets -1 or less
+    "CrossQ": (f"{SAC} --policy-frequency 3", -0.3),
+    "REDQ": (f"{SAC} --num-critics 4", -0.3),
+    "Periodic network resets": (f"{SAC} --total-timesteps 1500", -0.3),
+    "Discrete SAC": (f"{SAC} --env-id toys:AimDiscrete-v0", -0.2),
+    "Prioritised replay": (f"{DQN} --env-id toys:AimDiscrete-v0", -0.2),
+    "RMSprop": (f"{DQN} --env-id toys:AimDiscrete-v0", -0.2),
+    "MultiDiscrete actions in PPO": ("--env-id toys:Pair-v0 --total-timesteps 6000 --learning-rate 5e-3", -0.2),
+    VECTOR: ("--num-envs 256 --num-steps 32 --total-timesteps 2e5 --learning-rate 3e-3", 150),
+}
+
+
+def test_all_recipes_are_found():
+    assert len(RECIPES) == RECIPE_PAGE.count("```diff") == 14
+
+
+@pytest.mark.parametrize("title", RECIPES)
+def test_recipe(title, tmp_path, trace_only):
+    flags = ["--hidden-sizes=16", *FLAGS.get(title, "").split()]
+    captured, compiled = check.check(check.Options(recipe(title, tmp_path), ("cudagraphs", "compile"), 16), flags)
+    assert [captured.get("_fault"), compiled.get("_fault")] == [None, None]
+    branches = 2 if RECIPES[title][0].startswith("td3") or "DroQ" in title else 1
+    assert compiled["graphs"] == branches
+
+
+@pytest.mark.parametrize("title", TASKS)
+def test_recipe_learns(title, tmp_path):
+    flags, bar = TASKS[title]
+    train(recipe(title, tmp_path), "run", *flags.split())
+    assert recent_return(tmp_path / "run") > bar
+
+
+def test_rmsprop_is_torch_s(tmp_path):
+    ours, x = torch.nn.Linear(3, 2), torch.randn(8, 3)
+    theirs = copy.deepcopy(ours)
+    optimizer = scripts.load(recipe("RMSprop", tmp_path)).Optimizer(ours.parameters(), 1e-3)
+    reference = torch.optim.RMSprop(theirs.parameters(), 1e-3)
+    for _ in range(20):
+        optimizer.descend(ours(x).square().mean())
+        reference.zero_grad()
+        theirs(x).square().mean().backward()
+        reference.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_the_vector_env_s_reset_steps_are_not_learnt_from(tmp_path):
+    module, seen = scripts.load(recipe(VECTOR, tmp_path)), []
+    update = module.Agent.update
+    module.Agent.update = lambda agent, data, index: seen.append(data[0][index]) or update(agent, data, index)
+    train(module, "run", "--num-envs=256", "--num-steps=32", "--total-timesteps=8192", "--update-epochs=1")
+    fallen = torch.cat(seen)[:, 2].abs() > 12 * 2 * np.pi / 360  # only a reset step starts from such a state
+    assert len(rows(tmp_path / "run", "charts/episodic_return")) > 200 and not fallen.any()
+
+
+def test_n_step_stops_at_an_episode_s_end(tmp_path):
+    module, no = scripts.load(recipe("n-step returns", tmp_path)), np.zeros(2, bool)
+    ends = [no, np.array([False, True]), no]
+    window = deque((np.full((2, 1), t), no, np.ones(2), np.full((2, 1), t + 1), no, ends[t]) for t in range(3))
+    _, _, reward, next_obs, _, discount = module.n_step(window, 0.5)
+    assert (reward.tolist(), next_obs.tolist(), discount.tolist()) == ([1.75, 1.5], [[3], [2]], [0.125, 0.25])

@@ -1,0 +1,45 @@
+"""The timing commands. These check what is reported, never how fast anything is."""
+
+import json
+
+import pytest
+from helpers import edited, wandb_records
+
+from bench import __main__ as cli
+from bench import scripts
+from bench.speed import micro, peers, race
+
+
+@pytest.mark.parametrize("name", ["dqn", "dqn_mini"])
+def test_ablate_writes_its_table_chart_and_wandb_group(name, tmp_path):
+    script = edited(name, tmp_path, ("if not args.compile and not args.cudagraphs:", "if True:"))
+    cli.main(["ablate", script, "--no-each", "--track", "--rounds=2", "--seconds=0.05", "--", "--hidden-sizes=8"])
+    result = json.loads((tmp_path / "results" / "ablate.json").read_text())
+    assert [(row["mode"], len(row["_rates"])) for row in result["rows"]] == [("baseline", 2), ("compile", 2)]
+    assert result["rows"][0]["ratio"] == 1 and {"cold compile s", "warm pays at step"} < result["rows"][1].keys()
+    assert {"cpu", "torch", "gymnasium"} < result["machine"].keys()
+    assert (tmp_path / "results" / "ablate.png").read_bytes().startswith(b"\x89PNG")
+    groups = [wandb_records(run, "run")[0].run_group for run in tmp_path.glob("runs/*/wandb/offline-run-*")]
+    assert len(groups) == 2 and groups[0] == groups[1]
+
+
+def test_contestants_that_start_together_each_run_every_window():
+    jobs = {
+        mode: race.script_job("dqn", "--hidden-sizes=8", *scripts.mode_flags(mode)) for mode in ("baseline", "eager")
+    }
+    field = race.race(jobs, rounds=2, seconds=0.02, cores=0, together=True)
+    assert [len(run.rates) for run in field.values()] == [2, 2]
+    assert all(run.process.returncode == 0 and min(run.rates) > 1 for run in field.values())
+
+
+def test_the_parts_of_a_step_fit_in_its_total():
+    parts = micro.profile("dqn", "--total-timesteps 1600", "cpu")
+    assert min(parts.values()) > 0
+    assert sum(parts[key] for key in ("env", "acting", "storage", "update")) < parts["total"]
+
+
+def test_peers_refuses_a_copy_that_would_do_less_work(tmp_path):
+    script = edited("dqn_mini", tmp_path, ("batch_size: int = 128", "batch_size: int = 8"))
+    assert scripts.algorithm(scripts.load(script)) == "dqn"
+    with pytest.raises(scripts.UserError, match="batch_size 8, and the peers 128"):
+        peers.require_equal_settings(script, [], {"batch_size": 128})

@@ -1,0 +1,79 @@
+"""sweep never skips, mixes or repeats a run."""
+
+import signal
+import subprocess
+
+import pytest
+from helpers import checkpoint, contents, edited, rows, toy, wait_for, wandb_records
+
+from bench import __main__ as cli
+from bench import scripts
+
+
+def test_sweep_goes_on_after_a_failure_and_skips_what_has_finished(tmp_path, capsys):
+    words = ["sweep", "--scripts", "sac", "dqn", "--modes=eager", "--seeds=3", "--jobs=1", "--track", "--out=study"]
+    for finished in (0, 1):
+        with pytest.raises(SystemExit, match="1 of 2 runs failed"):
+            cli.main([*words, "--", *toy("dqn")])  # SAC can't take its Discrete actions
+        out, good = capsys.readouterr().out, tmp_path / "study/dqn_fast/default/eager/seed-3"
+        assert f"{finished} finished" in out and "sac_fast/default/eager/seed-3/log.txt" in out and "can't act" in out
+        assert contents(good)["log.txt"].count(b"from step") == 1
+    assert wandb_records(next(good.glob("wandb/offline-run-*")), "run")[0].run_group == "study"
+
+
+def test_a_stopped_sweep_resumes(tmp_path):
+    words = ["sweep", "--scripts=dqn", "--modes=eager", "--seeds=1", "--", *toy("dqn"), "--save-every=30"]
+    folder = tmp_path / "runs/sweep/dqn_fast/default/eager/seed-1"
+    with subprocess.Popen([scripts.ROOT / "benchmark.sh", *words, "--total-timesteps=1e9"]) as sweep:
+        try:
+            wait_for((folder / "checkpoint.pt").exists)
+        finally:
+            sweep.send_signal(signal.SIGTERM)
+    saved = checkpoint(folder)["global_step"]
+    cli.main([*words, f"--total-timesteps={saved + 30}"])
+    assert f"from step {saved}" in (folder / "log.txt").read_text()
+    assert rows(folder)[-1]["global_step"] == saved + 30
+
+
+def sweep(script, *flags, options=()):
+    cli.main(["sweep", "--scripts", script, "--modes=eager", "--seeds=1", "--out=study", *options, "--", *flags])
+
+
+@pytest.mark.parametrize("name", ["dqn", "dqn_mini"])
+def test_other_code_or_flags_never_pass_for_finished(name, tmp_path, capsys):
+    flags, script = ["--total-timesteps=6e1", "--learning-starts=10"], edited(name, tmp_path)
+    sweep(script, *flags, "--learning-rate=0.01")
+    before = contents(folder := tmp_path / "study/edited/default/eager/seed-1")
+    sweep(script, "--learning-rate", "1e-2", *flags)
+    assert "1 finished, 0 to go" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="learning_rate 0.01, and this sweep 0.00025"):
+        sweep(script, *flags)
+    edited(name, tmp_path, ("loss = (q - target)", "loss = -(q - target)"))
+    with pytest.raises(SystemExit, match="another version"):
+        sweep(script, *flags, "--learning-rate=0.01")
+    assert contents(folder) | {"finished": ""} == before | {"finished": ""}
+
+
+def test_a_mini_s_unfinished_run_is_kept_and_started_again(tmp_path):
+    (folder := tmp_path / "study/dqn_mini/default/eager/seed-1").mkdir(parents=True)
+    (folder / "config.json").write_text("old")
+    sweep("dqn_mini", "--total-timesteps=60", "--learning-starts=10")
+    assert rows(folder)[-1]["global_step"] == 60
+    assert next(folder.parent.glob("seed-1.unfinished-*/config.json")).read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "message"),
+    [
+        ([], ["--device", "cuda"], "give --device before"),
+        ([], ["--seed=7"], "give --seeds before"),
+        (["--envs=CartPole-v1"], ["--env_id=Acrobot-v1"], "give --envs before"),
+        (["--modes", "eager", "compile"], ["--compile"], "would repeat"),
+        (["--envs", "a/b-v0", "a:b-v0"], [], "one name"),
+        (["--gpus=1"], [], "Add --slurm"),
+    ],
+)
+def test_a_flag_that_would_be_lost_is_refused(options, flags, message, tmp_path):
+    with pytest.raises(SystemExit, match=message):
+        sweep("dqn", *flags, options=options)
+    assert not (tmp_path / "study").exists()

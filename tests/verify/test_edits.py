@@ -1,0 +1,159 @@
+"""An edited copy does what its author wrote, in every mode, or stops and says how to write it."""
+
+import textwrap
+
+import pytest
+import torch
+from helpers import ALL, CASES, MINIS, edited, faults, toy, train
+from torch import nn
+
+from bench import scripts
+
+KNOBS = """
+GAIN = [1.0]
+
+
+class Knob(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.phase, self.shift = 1.0, "online", nn.Buffer(torch.zeros(()))
+
+    def forward(self, x):
+        x = x * self.scale * GAIN[0] + self.shift * x.cumsum(-1)
+        return -x if self.phase == "offline" else x
+
+
+def acting_net(agent):
+    net = agent.q if hasattr(agent, "q") else agent.actor
+    return getattr(net, "net", net)
+
+
+def add_knob(agent):
+    net = acting_net(agent)
+    if isinstance(net, nn.Sequential):
+        net.append(Knob())
+    else:
+        agent.actor.net = nn.Sequential(net, Knob())
+
+
+"""
+CHANGES = {
+    "replaced weights": "for p in net.parameters(): p.data = 0.5 * p.data + torch.randn_like(p)",
+    "a replaced layer": "net[1] = nn.Softsign()",
+    "a replaced module": "net[-1] = nn.Sequential(Knob(), nn.Tanhshrink(), Knob()); net[-1][0].scale = -9.0",
+    "a hook": "net[0].register_forward_hook(lambda layer, x, y: -3 * y)",
+    "a patched forward": "net[1].forward = torch.cos",
+    "a rebound tensor": "net[-1].shift = torch.tensor(-5.0)",
+    "a float": "net[-1].scale = -2.0",
+    "a string": "net[-1].phase = 'offline'",
+    "a global list": "GAIN[0] = -1.0",
+}
+
+
+def with_changes(name, folder, changes, prepare="add_knob(agent)"):
+    """A copy that runs each line of `changes` at the top of its loop, the first time that it reaches that step."""
+    loop = next(line for line in scripts.find(name).read_text().splitlines(keepends=True) if " for step in " in line)
+    indent = loop[: loop.index("for")]
+    before = textwrap.indent(f"{prepare}\nchanges = {changes}\n", indent)
+    inside = "while changes and step >= min(changes):\n    net = acting_net(agent)\n"
+    inside += "    exec(changes.pop(min(changes)), globals(), dict(locals()))\n"
+    replacements = [
+        (loop, before + loop + textwrap.indent(inside, indent + "    ")),
+        ("def train(", KNOBS + "def train("),
+    ]
+    return edited(name, folder, *replacements)
+
+
+@pytest.mark.parametrize("name", ["dqn", "dqn_mini"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_each_kind_of_change_is_followed(change, name, tmp_path, trace_only):
+    script = with_changes(name, tmp_path, {135: CHANGES[change]})
+    assert faults(script, CASES[name][1], "compile", "cudagraphs", updates=16) == []
+
+
+@pytest.mark.parametrize("name", [name for name in [*ALL, *MINIS] if name not in ("dqn", "dqn_mini")])
+def test_every_script_follows_changes(name, tmp_path, trace_only):
+    script, flags = CASES[name]
+    flags = (
+        [*flags, "--num-steps=8", "--num-envs=2"]
+        if "ppo" in name
+        else [*flags, "--policy-frequency=1"][: None if "dqn" not in name else -1]
+    )
+    first, second = (16, 32) if "ppo" in name else (104, 108) if "dqn" not in name else (120, 140)
+    changes = {first: CHANGES["replaced weights"], second: CHANGES["a string"], second + 1: CHANGES["a rebound tensor"]}
+    modes = ("compile", "cudagraphs") if name in MINIS else ("compile",)
+    assert faults(with_changes(script, tmp_path, changes), flags, *modes, updates=64 if "ppo" in name else 16) == []
+
+
+SHRINK = """for p, new in zip(agent.actor.parameters(), Actor(args, 3, 1).parameters()):
+    p.data = 0.8 * p.data + 0.2 * new.data"""
+NEW_ACTOR = "agent.actor = Actor(args, 3, 1); agent.actor_optimizer = Adam(args, agent.actor.parameters(), 1e-3)"
+FRESH = "agent.load_state_dict(Agent(args, envs.obs_space, envs.action_space).state_dict())"
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"), [("sac", [SHRINK, NEW_ACTOR, FRESH]), ("td3", ["args.exploration_noise = 0"])]
+)
+def test_a_changed_run_ends_at_its_baseline_s_weights(name, lines, tmp_path, trace_only):
+    script = with_changes(name, tmp_path, dict(zip((20, 28, 36), lines)), prepare="pass")
+    flags = [*toy(name), "--env-id=Pendulum-v1", "--env-kwargs={}", "--eval-episodes=0"]
+    baseline, compiled = (train(script, mode, *flags, f"--{mode}").state_dict() for mode in ("baseline", "compile"))
+    torch.testing.assert_close(compiled, baseline, rtol=1e-3, atol=1e-5)
+    unedited = train(name, "unedited", *flags, "--baseline").state_dict()
+    assert not torch.allclose(unedited["actor_optimizer.m"], baseline["actor_optimizer.m"], rtol=1e-2, atol=0)
+    assert name != "sac" or baseline["critic_optimizer.t"] == 6  # the reset reached the optimizer's count
+
+
+def test_a_tensor_rebound_at_every_step_is_followed_or_stops_capture(tmp_path, trace_only):
+    noisy = dict.fromkeys(range(200), "net[-1].shift = torch.randn_like(net[-1].shift)")
+    (message,) = faults(with_changes("dqn", tmp_path, noisy), CASES["dqn"][1], "compile", "cudagraphs", updates=16)
+    assert "replaced at every call" in message and "copy_()" in message
+
+
+@pytest.mark.parametrize("name", ["dqn", "dqn_mini"])
+def test_a_value_that_keeps_recompiling_is_named(name, tmp_path, trace_only):
+    script = with_changes(name, tmp_path, {step: f"net[-1].scale = {1 + step / 100}" for step in range(48)})
+    with pytest.raises(SystemExit, match=r"(?s)keeps changing: .*\.scale == 1\..*nn\.Buffer"):
+        train(script, "run", *toy(name), "--compile")
+
+
+def test_backward_and_step_get_told_what_to_write(tmp_path, trace_only):
+    torch_s = "self.optimizer.zero_grad(); loss.backward(); self.optimizer.step()"
+    edits = [("= Optimizer(self.q", "= torch.optim.RMSprop(self.q"), ("self.optimizer.descend(loss)", torch_s)]
+    with pytest.raises(SystemExit, match=r"(?s)zero_grad.*Write optimizer\.descend\(loss\)"):
+        train(edited("dqn_mini", tmp_path, *edits), "run", *toy("dqn_mini"), "--compile")
+
+
+@pytest.mark.parametrize("name", ["sac", "td3", "sac_mini", "td3_mini"])
+def test_critics_are_ordinary_modules(name):
+    module = scripts.load(name)
+    args = scripts.parse(module, ["--num-critics=3"])
+    env = module.make_env(args)
+    critics, inputs = module.Agent(args, env.observation_space, env.action_space).critics, torch.randn(5, 4).split(3, 1)
+    layers = [layer for layer in critics.modules() if isinstance(layer, nn.Linear) and layer.weight.shape == (256, 256)]
+    layers[0].reset_parameters()
+    assert layers[0].weight.std().item() == pytest.approx(0.036, abs=0.001)
+    nn.init.orthogonal_(layers[1].weight)
+    torch.testing.assert_close(layers[1].weight @ layers[1].weight.T, torch.eye(256))
+    for normalise in (lambda layer: None, nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm):
+        normalise(layers.pop())
+        critics.eval()
+        each = [q(torch.cat(inputs, 1)) if name in MINIS else q(*inputs) for q in critics]
+        torch.testing.assert_close(critics(*inputs), torch.stack(each), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("td3", "mlp(obs_dim + action_dim, *args.hidden_sizes, 1)", "mlp(4, 8, 1).insert(0, nn.BatchNorm1d(4))"),
+        (
+            "sac",
+            "return tanh_gaussian(mean, log_std, torch.randn(mean.shape, device=obs.device))",
+            "normal = torch.distributions.Normal(mean, log_std.exp(), validate_args=False)\n"
+            "        u = normal.rsample()\n"
+            "        return u.tanh(), (normal.log_prob(u) - (1 - u.tanh() ** 2 + 1e-6).log()).sum(-1)",
+        ),
+    ],
+)
+def test_batch_norm_and_torch_distributions_work(name, old, new, tmp_path, trace_only):
+    assert faults(edited(name, tmp_path, (old, new)), CASES[name][1], "eager", "compile", updates=8) == []
