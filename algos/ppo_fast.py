@@ -503,8 +503,8 @@ def speed_up(fn: Any, args: Args, **options: Any) -> Any:
         try:
             return traced(*inputs)
         except torch._dynamo.exc.FailOnRecompileLimitHit:
-            value = torch._dynamo.utils.guard_failures[fn.__code__][-1].reason.splitlines()[0]
-            sys.exit(f"error: a value keeps changing: {value}\nKeep it in an nn.Buffer, and write it with fill_().")
+            names = {reason.split()[1] for reason in torch._dynamo.utils.guard_failures[fn.__code__][-8:]}
+            sys.exit(f"error: {' or '.join(sorted(names))} keeps changing. Make it an nn.Buffer, and fill_() it.")
         except torch._dynamo.exc.Unsupported as error:
             mend = "Write optimizer.descend(loss) for backward() and step(), and torch.where for an `if` on a tensor."
             sys.exit(f"error: can't trace `{error.real_stack[-1].line}`\n{mend}")
@@ -598,7 +598,8 @@ def on_host(fn: Callable[..., Any], device: str) -> Callable[..., Any]:
             out = fn(*[torch.as_tensor(array).to(device, non_blocking=True) for array in arrays])
         if isinstance(out, Tensor):
             return out.cpu().numpy()
-        return tuple(x.numpy() for x in [*[x.to("cpu", non_blocking=True) for x in out[:-1]], out[-1].cpu()])
+        early = [x.to("cpu", non_blocking=True, copy=True) for x in out[:-1]]
+        return tuple(x.numpy() for x in [*early, out[-1].cpu()])
 
     return call
 

@@ -73,7 +73,7 @@ def test_the_documented_walk_runs_from_the_wheel(tmp_path):
         result = subprocess.run(words, cwd=project, env=env, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
         output += result.stdout
-    assert "smooth_l1_loss" in (project / "runs/study/my_dqn/default/compile/seed-1/script.py").read_text()
+    assert "weight_decay=0.01" in (project / "runs/study/my_dqn/default/compile/seed-1/script.py").read_text()
     assert re.search(r"\| my_dqn compile +\| 2 ", (project / "report" / "table.md").read_text())
     assert float(re.search(r"^return (\S+)", output, re.M)[1]) > 50
     assert {path.name for path in project.iterdir()} == {"my_dqn.py", "results", "runs", "report", "policy.onnx"}

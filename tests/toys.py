@@ -119,8 +119,8 @@ class Aim(gym.Env):
 
     observation_space = spaces.Box(-3, 3, (2,))
 
-    def __init__(self, discrete=False):
-        self.action_space = spaces.Discrete(3, start=-1) if discrete else spaces.Box(-2, 2, ())
+    def __init__(self, discrete=False, shape=()):
+        self.action_space = spaces.Discrete(3, start=-1) if discrete else spaces.Box(-2, 2, shape)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -129,7 +129,7 @@ class Aim(gym.Env):
 
     def step(self, action):
         over = self.miss is not None
-        self.miss = self.miss if over else abs(action - self.sign)
+        self.miss = self.miss if over else abs(np.asarray(action).item() - self.sign)
         return np.float32([0, self.miss]), -self.miss * over, over, False, {}
 
 
@@ -240,4 +240,5 @@ for env in (Slow, Aim, Noise, Thermostat, Pair, Habit):
 gym.register("Counter-v0", Counter, disable_env_checker=True)
 gym.register("Uneven-v0", Uneven, disable_env_checker=True)
 gym.register("AimDiscrete-v0", Aim, disable_env_checker=True, kwargs={"discrete": True})
+gym.register("AimFlat-v0", Aim, disable_env_checker=True, kwargs={"shape": (1,)})
 gym.register("Masked-v0", Masked, max_episode_steps=10)

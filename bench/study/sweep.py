@@ -102,14 +102,15 @@ def reconcile(task: Task, config: dict[str, Any] | None) -> None:
 
 
 def compare_settings(task: Task, config: dict[str, Any], mend: str) -> bool:
-    """Whether the run is to be extended: the one change that a resume can make."""
+    """Whether the run is to go on to another length: the one change that a resume can make."""
     saved = scripts.read_config(task.folder)
     old, new = settings.settings(saved), settings.settings(config)
     for name in ("env_id", "seed", "baseline", "compile", "cudagraphs"):
         old[name], new[name] = saved[name], config[name]
-    longer = task.resumes and (new["total_timesteps"] or 0) > old["total_timesteps"]
+    total, last_row = new["total_timesteps"] or 0, task.logged_step
+    longer = task.resumes and total != old["total_timesteps"] and total > min(last_row, old["total_timesteps"])
     if longer and not any(word.replace("_", "-").startswith("--total-timesteps") for word in task.command):
-        task.command.append(f"--total-timesteps={new['total_timesteps']}")  # or the resume would keep the old one
+        task.command.append(f"--total-timesteps={total}")  # or the resume would keep the old one
     for name in old.keys() & new.keys() - ({"total_timesteps"} if longer else set()):
         if old[name] != new[name] and not (name == "rescale_actions" and new[name] is None and old[name]):
             raise UserError(f"{task.folder} has {name} {old[name]}, and this sweep {new[name]}. {mend}")

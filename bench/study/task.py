@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -25,6 +26,12 @@ class Task:
     def finished(self) -> bool:
         marker = self.folder / "finished"
         return marker.exists() and marker.read_text() == shlex.join(self.command)
+
+    @property
+    def logged_step(self) -> int:
+        path = self.folder / "metrics.jsonl"
+        steps = re.findall(rb'"global_step": (\d+)', path.read_bytes()) if path.exists() else []
+        return max(map(int, steps), default=0)
 
     def start(self, *extra: str) -> subprocess.Popen:
         if not self.resumes and (self.folder / "config.json").exists():

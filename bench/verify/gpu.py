@@ -1,17 +1,32 @@
-"""The GPU tests of the four algorithms in both sizes, then their speed table. Needs the dev extra."""
+"""The GPU tests of the four algorithms in both sizes, then their speed tables. Needs the dev extra."""
 
 import dataclasses
 import subprocess
 import sys
 from pathlib import Path
 
-from .. import scripts
-from ..speed import ablate
+from .. import output, scripts
+from ..speed import ablate, race
+
+FEWER_LAUNCHES = {"combo_kernels": True, "split_reductions": False}  # Inductor's options, not yet timed on a GPU
 
 
 @dataclasses.dataclass
 class Options:
     out: Path = Path("results/gpu.json")
+
+
+def fewer_launches(device: str, rounds: int = 7) -> list[output.Row]:
+    """Whether SAC gains from launching fewer, larger kernels."""
+    rows = []
+    for mode in dict.fromkeys([("--compile",), tuple(race.fastest(device))]):
+        flags = [*mode, "--device", device]
+        fused = race.script_job("sac", *flags, "--fuse-thin") | {"inductor": FEWER_LAUNCHES}
+        usual, fewer = race.race({"usual": race.script_job("sac", *flags), "fewer": fused}, rounds, 0.3, 0).values()
+        rows.append(
+            {"mode": " ".join(mode), "usual": usual.sps, "fewer launches": fewer.sps, "ratio": fewer.over(usual)}
+        )
+    return rows
 
 
 def main(options: Options) -> None:
@@ -22,5 +37,7 @@ def main(options: Options) -> None:
     failed = subprocess.run(tests, cwd=scripts.ROOT).returncode
     names = (*[f"{name}_mini" for name in scripts.CORE], *scripts.CORE)
     ablate.main(ablate.Options(names, each=False, cores=0, device="cuda", out=options.out), [])
+    print(output.table(rows := fewer_launches("cuda")))
+    output.write_json(options.out.with_stem(f"{options.out.stem}-launches"), "cuda", rows=rows)
     if failed:
         sys.exit("The GPU tests failed, so don't trust the table.")

@@ -82,7 +82,8 @@ def test_a_batch_a_sample_and_an_export(name):
 )
 def test_flattening_and_action_units_are_inside_the_policy_and_its_export(name, kwargs, capsys):
     trained(name, toy_id("Counter", **kwargs))
-    assert play(policy := Policy("run"), gym.make(policy.run.args.env_id)) == 3  # the env asserts its space
+    policy = Policy("run")
+    assert play(policy, gym.make(policy.run.args.env_id)) == 3  # the env asserts its space
     cli.main(["export", "run", "--steps=20"])
     assert "acted as the policy does for 20 steps" in capsys.readouterr().out
 

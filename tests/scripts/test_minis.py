@@ -52,7 +52,7 @@ def test_a_mini_ends_at_its_full_script_s_weights(pair, mode, tmp_path):
     ("pair", "old", "new"),
     [
         ("sac", "next_obs, terminated)  #", "next_obs, terminated or truncated)  #"),
-        ("td3", "args.policy_noise * ", "0.19 * "),
+        ("td3", "next_action).amin(0)", "next_action).mean(0)"),
         ("dqn", "(1 - terminated) * ", ""),
         ("ppo", " * (1 - terminated) * (1 - truncated)", " * (1 - truncated)"),
         ("ppo-box", "    next_value[truncated > 0] = last_value[: -args.num_envs]\n", ""),
@@ -114,7 +114,7 @@ def test_a_nan_loss_stops_the_run(name, tmp_path):
     module = scripts.load(name)
     update = module.Agent.update
     module.Agent.update = lambda *inputs: update(*inputs) | {"losses/loss": torch.tensor(torch.nan)}
-    assert "NaN or infinite by step 24" in refusal(module, *toy(name), "--log-every=12")
+    assert "NaN or infinite by step 24" in refusal(module, *toy(name), "--log-every=24")
     assert not (tmp_path / "refused" / "weights.pt").exists()
 
 

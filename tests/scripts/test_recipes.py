@@ -11,7 +11,7 @@ from helpers import RECIPE_PAGE, RECIPES, recent_return, recipe, rows, train
 from bench import scripts
 from bench.verify import check
 
-AIM = "--env-id toys:Aim-v0 --hidden-sizes 32 32 --learning-starts 200 --total-timesteps 1000 --batch-size 32"
+AIM = "--env-id toys:AimFlat-v0 --hidden-sizes 32 32 --learning-starts 200 --total-timesteps 1000 --batch-size 32"
 SAC = f"{AIM} --policy-lr 5e-3 --q-lr 1e-2 --no-autotune --alpha 0.02"
 DQN = f"{AIM} --train-frequency 1 --target-network-frequency 50 --learning-rate 3e-3 --end-e 0"
 VECTOR = "A natively vectorised env for PPO"

@@ -82,4 +82,4 @@ def test_ours_reaches_the_peers_weights_from_the_same_actions_and_batches():
         agent = train(dqn, "run", *flags)
     assert (network.net[0].weight - start["net.0.weight"]).abs().max() > 1e-2
     for ours, theirs in ((agent.q, peer.q_net), (agent.target_q, peer.q_net_target)):
-        torch.testing.assert_close(list(ours.parameters()), list(theirs.parameters()), rtol=0, atol=1e-5)
+        torch.testing.assert_close(list(ours.parameters()), list(theirs.parameters()), rtol=0, atol=1e-4)

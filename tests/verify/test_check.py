@@ -26,7 +26,7 @@ def only_compiled(option):
 PLANTED = {  # the edits to dqn_mini.py, the mode that must notice, and what it must say
     "stale acting weights": (STALE_VIEWS + at(150, FLIP), "compile", "the action at step 15"),
     "a frozen string": (PHASE + NO_GUARDS + at(155, "agent.phase = 'offline'"), "compile", "at step 160"),
-    "a frozen float": (NO_GUARDS + at(155, "args.gamma = 0.5"), "compile", "q.0.bias differs"),
+    "a frozen float": (NO_GUARDS + at(155, "args.gamma = 0.5"), "compile", "at step 160"),
     "a replaced layer": (NO_GUARDS + at(155, "agent.target_q[1] = nn.Tanh()"), "compile", "step 160"),
     "a rebound tensor": (NO_RECAPTURE + at(155, FLIP.replace(".q", ".target_q")), "cudagraphs", "step 160"),
     "a second optimizer's weight decay": (only_compiled({"weight_decay": 0.01}), "compile", "from step 110 on"),

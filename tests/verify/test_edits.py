@@ -110,10 +110,10 @@ def test_a_tensor_rebound_at_every_step_is_followed_or_stops_capture(tmp_path, t
     assert "replaced at every call" in message and "copy_()" in message
 
 
-@pytest.mark.parametrize("name", ["dqn", "dqn_mini"])
+@pytest.mark.parametrize("name", ["dqn", "td3_mini"])
 def test_a_value_that_keeps_recompiling_is_named(name, tmp_path, trace_only):
     script = with_changes(name, tmp_path, {step: f"net[-1].scale = {1 + step / 100}" for step in range(48)})
-    with pytest.raises(SystemExit, match=r"(?s)keeps changing: .*\.scale == 1\..*nn\.Buffer"):
+    with pytest.raises(SystemExit, match=r"\.scale.* keeps changing.*nn\.Buffer"):
         train(script, "run", *toy(name), "--compile")
 
 
