@@ -254,8 +254,7 @@ class QNetwork(nn.Module):
 
 
 class Optimizer(nn.Module):
-    """AdamW, written out because backward() and torch.optim's step() don't compile into one graph."""
-
+    # AdamW, written out because backward() and torch.optim's step() don't compile into one graph.
     def __init__(self, params: Any, lr: float, betas: Any = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 0):
         super().__init__()
         self.params = [p for p in params if p.requires_grad]  # the rule sees them as one long vector
@@ -270,7 +269,7 @@ class Optimizer(nn.Module):
         beta1, beta2 = self.betas
         m, v = self.m.lerp_(g, 1 - beta1), self.v.lerp_(g * g, 1 - beta2)
         bias1, bias2 = self.bias1.mul_(beta1).add_(1 - beta1), self.bias2.mul_(beta2).add_(1 - beta2)  # 1 - beta^t
-        steps = (self.lr / bias1 * m / ((v / bias2).sqrt() + self.eps)).split([p.numel() for p in self.params])
+        steps = (self.lr / bias1 * m / ((v * (1 / bias2)).sqrt() + self.eps)).split([p.numel() for p in self.params])
         with torch.no_grad():
             torch._foreach_mul_(self.params, 1 - self.lr * self.weight_decay)
             torch._foreach_sub_(self.params, [step.view_as(p) for step, p in zip(steps, self.params)])
@@ -477,12 +476,13 @@ def speed_up(fn: Any, args: Args, **options: Any) -> Any:
         return fn
     options |= {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}  # same draws
     options |= {"size_asserts": False, "cpp.vec_isa_ok": True, "compile_threads": 1}  # SPEED: quicker calls and start
+    options |= {"cpp_wrapper": args.device == "cpu", "cpp.enable_tiling_heuristics": False}  # SPEED: always vectorise
     gc.set_threshold(200_000)  # SPEED: tracing makes objects by the million, and few of them are garbage
 
-    def backend(graph: Any, inputs: list[Any]) -> Any:
+    def backend(graph: Any, inputs: list[Any], **_: Any) -> Any:
         if args.compile:  # SPEED: no Python between ops, and elementwise ops fuse
             print(f"Compiling {fn.__name__}: up to a minute, or seconds once cached.", flush=True)
-            graph = torch._inductor.compile(graph, inputs, options | {"cpp_wrapper": args.device == "cpu"})
+            graph = torch._inductor.compile(graph, inputs, options)
         return CudaGraph(graph) if args.cudagraphs else graph  # SPEED: one launch replays every kernel
 
     def call(*inputs: Any) -> Any:
@@ -495,14 +495,16 @@ def speed_up(fn: Any, args: Args, **options: Any) -> Any:
             mend = "Write optimizer.descend(loss) for backward() and step(), and torch.where for an `if` on a tensor."
             sys.exit(f"error: can't trace `{error.real_stack[-1].line}`\n{mend}")
 
-    torch._dynamo.config.trace_autograd_ops, torch._dynamo.config.skip_nnmodule_hook_guards = True, False
-    traced = torch.compile(fn, backend=backend, fullgraph=True, dynamic=False)
+    config, internal = torch._dynamo.config, re.compile("__import_torch_dot_|__builtins_dict_|hooks_with_kwargs").search
+    config.trace_autograd_ops, config.skip_nnmodule_hook_guards, config.automatic_dynamic_shapes = True, False, False
+    config.record_runtime_overhead = config.use_lamba_guard_for_object_aliasing = False  # SPEED: less Python per call
+    watch = {"guard_filter_fn": lambda guards: [not internal(g.name) for g in guards]}  # all but torch's own insides
+    traced = torch.compile(fn, backend=backend, fullgraph=True, options=watch)
     return call
 
 
 class CudaGraph:
-    """Runs a call as the warm-up, captures it, and replays it until a tensor is replaced. Outputs are overwritten."""
-
+    # Runs a call as the warm-up, captures it, and replays it until a tensor is replaced. Outputs are overwritten.
     def __init__(self, fn: Any) -> None:
         self.fn, self.stream, self.addresses, self.misses = fn, torch.cuda.Stream(), [-1], 0
 
@@ -597,9 +599,13 @@ class NumpyPolicy:
         self.fn = fn
 
     def __call__(self, *arrays: np.ndarray) -> Any:
-        with torch.no_grad():
+        was_on = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)  # private: no_grad() would take as long as a layer
+        try:
             out = self.fn(*map(_Array, arrays))
-        return tuple(x.numpy() for x in out) if isinstance(out, (tuple, list)) else out.numpy()
+        finally:
+            torch._C._set_grad_enabled(was_on)
+        return tuple([x.numpy() for x in out]) if isinstance(out, (tuple, list)) else out.numpy()
 
     def trace(self, arrays: tuple[np.ndarray, ...]) -> None:
         """Does nothing: there is no trace to refresh."""
@@ -638,18 +644,19 @@ class _Array:
     def __torch_function__(cls, op: Any, types: Any, inputs: tuple = (), kwargs: Any = None) -> Any:
         if op is nn.functional.linear and len(inputs) == 3 and isinstance(inputs[1], nn.Parameter):
             x, weight, bias = inputs
-            out = x.numpy().dot(_as_numpy(weight, weight.data_ptr()).T)
+            out = x.numpy().dot(_view(weight, weight.data_ptr()).T)
             return _Array(out if bias is None else out + bias.numpy())
         return op(*NumpyPolicy.tensors(inputs), **{name: NumpyPolicy.tensors(x) for name, x in (kwargs or {}).items()})
 
     @staticmethod
     def method(name: str, in_numpy: Any) -> Callable[..., Any]:
         def call(self: _Array, *inputs: Any, **kwargs: Any) -> Any:
-            if in_numpy and not kwargs and self.array.dtype.char == "f" and self.array.ndim > 1:  # a float32 batch
-                if not inputs or (len(inputs) == 1 and type(inputs[0]) in (int, float)):
-                    return _Array(np.asarray(in_numpy(self.array, *inputs)))
-                if type(inputs[0]) in (_Array, Tensor) and (other := inputs[0].numpy()).dtype.char == "f":
-                    return _Array(in_numpy(self.array, other))
+            if in_numpy and not kwargs and (x := self.array).dtype.char == "f" and x.ndim > 1:  # a float32 batch
+                kind = type(inputs[0]) if len(inputs) == 1 else None
+                if not inputs or kind is int or kind is float:
+                    return _Array(np.asarray(in_numpy(x, *inputs)))
+                if (kind is _Array or kind is Tensor) and (other := inputs[0].numpy()).dtype.char == "f":
+                    return _Array(in_numpy(x, other))
             return _Array.__torch_function__(getattr(Tensor, name), (), (self, *inputs), kwargs)
 
         return call
@@ -669,11 +676,11 @@ class _MLP(nn.Sequential):
     def forward(self, x: Any) -> Any:
         if type(x) is _Array:  # SPEED: skips the layers' calls too
             array = x.array
-            for layer in self:
+            for layer in self._modules.values():
                 array = numpy_forward(layer, array)
             return _Array(array)
         if not torch.is_autocast_enabled(x.device.type):
-            return super().forward(x)
+            return nn.Sequential.forward(self, x)
         for layer in list(self)[:-1]:
             x = layer(x)
         with torch.autocast(x.device.type, enabled=False):  # in bf16 a value near 1,000 would move in steps of 4
@@ -684,8 +691,8 @@ def numpy_forward(net: Any, x: np.ndarray) -> np.ndarray:
     """net(x), with stock layers in NumPy. Any other module runs in torch, so an edit costs speed but is followed."""
     kind = None if net._forward_hooks or net._forward_pre_hooks or "forward" in vars(net) else type(net)
     if kind is nn.Linear and (bias := net._parameters.get("bias")) is not None:
-        weight = net._parameters["weight"]
-        return x.dot(_as_numpy(weight, weight.data_ptr()).T) + _as_numpy(bias, bias.data_ptr())
+        weight, bias = _as_numpy(net, net._parameters["weight"].data_ptr(), bias.data_ptr())
+        return x.dot(weight) + bias
     if kind is nn.ReLU or kind is nn.Tanh:
         return np.maximum(x, 0) if kind is nn.ReLU else np.tanh(x)
     if kind is nn.Sequential:
@@ -695,8 +702,18 @@ def numpy_forward(net: Any, x: np.ndarray) -> np.ndarray:
 
 
 @functools.lru_cache
-def _as_numpy(weight: Tensor, address: int) -> np.ndarray:
-    return np.atleast_2d(weight.detach().numpy())  # a live view; `weight.data = ...` changes the address, and the key
+def _as_numpy(layer: nn.Linear, *addresses: int) -> tuple[np.ndarray, np.ndarray]:
+    return layer.weight.detach().numpy().T, layer.bias.detach().numpy()[None]  # live views, until an address changes
+
+
+def _beside(x: Any, parameter: Tensor) -> Any:
+    """The parameter, in NumPy if x is. SPEED: one torch op amid NumPy's costs as much as all the layers."""
+    return _Array(_view(parameter, parameter.data_ptr())[None]) if type(x) is _Array else parameter
+
+
+@functools.lru_cache
+def _view(parameter: Tensor, address: int) -> np.ndarray:
+    return parameter.detach().numpy()
 
 
 def has_onednn(device: str) -> bool:
@@ -1426,6 +1443,7 @@ def _as_json(value: Any) -> Any:
 
 
 _SAID: set[str] = set()
+_BARE = len(vars(nn.Module()))  # attributes of a module that has none of its own
 SOURCE = _FILE.read_bytes() if _FILE.is_file() else b""
 ON_BY_DEFAULT = ("lerp", "batched_values", "fused_adam", "lean_envs", "keep_heap", "channels_last")
 _SWITCHES = (*ON_BY_DEFAULT, "onednn", "fuse_thin", "numpy_policy", "few_guards", "baseline", "compile", "cudagraphs")

@@ -3,9 +3,7 @@
 # dependencies = ["torch>=2.11", "gymnasium>=1.1", "numpy>=2", "tyro>=1", "wandb>=0.32"]
 # ///
 """Soft Actor-Critic (Haarnoja et al., 2018, arxiv.org/abs/1812.05905), for bounded Box actions.
-
-Each speed-up is marked SPEED, beside the code that it replaces. sac_fast.py adds resume, evaluation and video.
-"""
+Each speed-up is marked SPEED, beside the code that it replaces. sac_fast.py adds resume, evaluation and video."""
 
 import copy
 import dataclasses
@@ -45,13 +43,11 @@ class Args:
     policy_frequency: int = 1  # critic updates per actor update
     autotune: bool = True  # tune the temperature, starting from 1
     alpha: float = 0.2  # the fixed temperature under --no-autotune
-
     baseline: bool = False  # turn off every speed switch that is not named
     lerp: bool | None = None  # in-place Polyak averaging; on unless --baseline
     batched_values: bool | None = None  # all critics in one batched pass; on unless --baseline
     compile: bool = False  # each gradient step as one torch.compile graph
     cudagraphs: bool = False  # capture and replay the update and the policy
-
     device: str = "cpu"  # any torch device
     run_dir: str | None = None  # where the run is written; runs/NAME by default
     log_every: int = 1_000  # env steps between loss rows
@@ -120,8 +116,7 @@ class Critics(nn.ModuleList):
 
 
 class Optimizer(nn.Module):
-    """AdamW, written out because backward() and torch.optim's step() don't compile into one graph."""
-
+    # AdamW, written out because backward() and torch.optim's step() don't compile into one graph.
     def __init__(self, params: Any, lr: float, betas: Any = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 0):
         super().__init__()
         self.params = [p for p in params if p.requires_grad]  # the rule sees them as one long vector
@@ -136,7 +131,7 @@ class Optimizer(nn.Module):
         beta1, beta2 = self.betas
         m, v = self.m.lerp_(g, 1 - beta1), self.v.lerp_(g * g, 1 - beta2)
         bias1, bias2 = self.bias1.mul_(beta1).add_(1 - beta1), self.bias2.mul_(beta2).add_(1 - beta2)  # 1 - beta^t
-        steps = (self.lr / bias1 * m / ((v / bias2).sqrt() + self.eps)).split([p.numel() for p in self.params])
+        steps = (self.lr / bias1 * m / ((v * (1 / bias2)).sqrt() + self.eps)).split([p.numel() for p in self.params])
         with torch.no_grad():
             torch._foreach_mul_(self.params, 1 - self.lr * self.weight_decay)
             torch._foreach_sub_(self.params, [step.view_as(p) for step, p in zip(steps, self.params)])
@@ -265,12 +260,13 @@ def speed_up(fn: Any, args: Args, **options: Any) -> Any:
         return fn
     options |= {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}  # same draws
     options |= {"size_asserts": False, "cpp.vec_isa_ok": True, "compile_threads": 1}  # SPEED: quicker calls and start
+    options |= {"cpp_wrapper": args.device == "cpu", "cpp.enable_tiling_heuristics": False}  # SPEED: always vectorise
     gc.set_threshold(200_000)  # SPEED: tracing makes objects by the million, and few of them are garbage
 
-    def backend(graph: Any, inputs: list[Any]) -> Any:
+    def backend(graph: Any, inputs: list[Any], **_: Any) -> Any:
         if args.compile:  # SPEED: no Python between ops, and elementwise ops fuse
             print(f"Compiling {fn.__name__}: up to a minute, or seconds once cached.", flush=True)
-            graph = torch._inductor.compile(graph, inputs, options | {"cpp_wrapper": args.device == "cpu"})
+            graph = torch._inductor.compile(graph, inputs, options)
         return CudaGraph(graph) if args.cudagraphs else graph  # SPEED: one launch replays every kernel
 
     def call(*inputs: Any) -> Any:
@@ -283,14 +279,16 @@ def speed_up(fn: Any, args: Args, **options: Any) -> Any:
             mend = "Write optimizer.descend(loss) for backward() and step(), and torch.where for an `if` on a tensor."
             sys.exit(f"error: can't trace `{error.real_stack[-1].line}`\n{mend}")
 
-    torch._dynamo.config.trace_autograd_ops, torch._dynamo.config.skip_nnmodule_hook_guards = True, False
-    traced = torch.compile(fn, backend=backend, fullgraph=True, dynamic=False)
+    config, internal = torch._dynamo.config, re.compile("__import_torch_dot_|__builtins_dict_|hooks_with_kwargs").search
+    config.trace_autograd_ops, config.skip_nnmodule_hook_guards, config.automatic_dynamic_shapes = True, False, False
+    config.record_runtime_overhead = config.use_lamba_guard_for_object_aliasing = False  # SPEED: less Python per call
+    watch = {"guard_filter_fn": lambda guards: [not internal(g.name) for g in guards]}  # all but torch's own insides
+    traced = torch.compile(fn, backend=backend, fullgraph=True, options=watch)
     return call
 
 
 class CudaGraph:
-    """Runs a call as the warm-up, captures it, and replays it until a tensor is replaced. Outputs are overwritten."""
-
+    # Runs a call as the warm-up, captures it, and replays it until a tensor is replaced. Outputs are overwritten.
     def __init__(self, fn: Any) -> None:
         self.fn, self.stream, self.addresses, self.misses = fn, torch.cuda.Stream(), [-1], 0
 
@@ -325,6 +323,8 @@ class Log:
         self.file = (self.dir / "metrics.jsonl").open("x", buffering=1)
         (self.dir / "config.json").write_text(json.dumps(config, indent=1))
         (self.dir / "script.py").write_bytes(Path(__file__).read_bytes())
+        if args.compile and args.device.startswith("cuda") and not args.cudagraphs:
+            print("Add --cudagraphs to launch each update's kernels at once.")
 
     def write(self, step: int, row: dict[str, Any]) -> None:
         row = {"global_step": step, "charts/wall_time": time.time() - self.began} | {k: float(row[k]) for k in row}

@@ -8,10 +8,9 @@ LOOP = "    for step in range(1, args.total_timesteps + 1):\n"
 AGENT = "        self.optimizer = Optimizer(self.q.parameters(), args.learning_rate)\n"
 PHASE = [(AGENT, f"{AGENT}        self.phase = 'online'\n")]
 PHASE += [(LOSS, f"{LOSS}        loss = loss + q.mean() if self.phase == 'offline' else loss\n")]
-NO_GUARDS = [("inputs: list[Any])", "inputs: list[Any], **_)")]
-NO_GUARDS += [("dynamic=False)", "dynamic=False, options={'guard_filter_fn': lambda guards: [False] * len(guards)})")]
+NO_GUARDS = [("not internal(g.name)", "False")]
 NO_RECAPTURE = [("== self.addresses:", "== self.addresses or self.addresses != [-1]:")]
-STALE_VIEWS = [("weight.data_ptr()", "0"), ("bias.data_ptr()", "0")]
+STALE_VIEWS = [('net._parameters["weight"].data_ptr()', "0"), ("bias.data_ptr()", "0")]
 FLIP = "agent.q[-1].weight.data = agent.q[-1].weight.data.flip(0) * 9"
 
 
