@@ -61,10 +61,11 @@ class Args:
 
 def make_env(args: Args) -> gym.Env:
     env = gym.make(args.env_id)
-    if not isinstance(env.action_space, gym.spaces.Discrete):
-        sys.exit(f"error: DQN can't act in {env.action_space}. Use sac_mini.py or ppo_mini.py for Box actions.")
+    if not isinstance(space := env.action_space, gym.spaces.Discrete):
+        sys.exit(f"error: DQN can't act in {space}. Use sac_mini.py or ppo_mini.py for Box actions.")
     flat = isinstance(env.observation_space, gym.spaces.Box) and len(env.observation_space.shape) == 1
-    return gym.wrappers.RecordEpisodeStatistics(env if flat else gym.wrappers.FlattenObservation(env))
+    env = gym.wrappers.RecordEpisodeStatistics(env if flat else gym.wrappers.FlattenObservation(env))
+    return gym.wrappers.TransformAction(env, lambda x: int(x) + int(space.start), None) if space.start else env
 
 
 def mlp(*sizes: int) -> nn.Sequential:
@@ -127,8 +128,7 @@ class Agent(nn.Module):
         self.optimizer = Optimizer(self.q.parameters(), args.learning_rate)
 
     def greedy(self, obs: Any) -> Any:
-        q = numpy_forward(self.q, obs) if isinstance(obs, np.ndarray) else self.q(obs)  # [B, A]
-        return q.argmax(-1)
+        return (numpy_forward(self.q, obs) if isinstance(obs, np.ndarray) else self.q(obs)).argmax(-1)
 
     def update(self, replay: Replay) -> dict[str, Tensor]:
         obs, action, reward, next_obs, terminated = replay.sample(self.args.batch_size)
@@ -170,7 +170,7 @@ def train(args: Args) -> Agent:
             action = agent.greedy(obs[None]).item()
         else:
             action = greedy(device_obs.copy_(torch.from_numpy(obs), non_blocking=True)).item()
-        next_obs, reward, terminated, truncated, info = env.step(action + int(env.action_space.start))
+        next_obs, reward, terminated, truncated, info = env.step(action)
         replay.add(obs, action, reward, next_obs, terminated)  # a time limit isn't stored, so it bootstraps
         obs = np.array(env.reset()[0] if terminated or truncated else next_obs, np.float32)  # envs may reuse arrays
 
@@ -209,8 +209,8 @@ def speed_up(fn: Any, args: Args, **options: Any) -> Any:
     if not args.compile and not args.cudagraphs:
         return fn
     options |= {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}  # same draws
-    options |= {"size_asserts": False, "cpp.vec_isa_ok": True, "compile_threads": 1}  # SPEED: quicker calls and start
-    options |= {"cpp_wrapper": args.device == "cpu", "cpp.enable_tiling_heuristics": False}  # SPEED: always vectorise
+    options |= {"size_asserts": False, "cpp.enable_tiling_heuristics": False, "cpp.vec_isa_ok": True}  # SPEED: leaner
+    options |= {"cpp_wrapper": True, "compile_threads": 1} if args.device == "cpu" else {"force_pointwise_cat": True}
     gc.set_threshold(200_000)  # SPEED: tracing makes objects by the million, and few of them are garbage
 
     def backend(graph: Any, inputs: list[Any], **_: Any) -> Any:
@@ -232,7 +232,7 @@ def speed_up(fn: Any, args: Args, **options: Any) -> Any:
     config, internal = torch._dynamo.config, re.compile("__import_torch_dot_|__builtins_dict_|hooks_with_kwargs").search
     config.trace_autograd_ops, config.skip_nnmodule_hook_guards, config.automatic_dynamic_shapes = True, False, False
     config.record_runtime_overhead = config.use_lamba_guard_for_object_aliasing = False  # SPEED: less Python per call
-    watch = {"guard_filter_fn": lambda guards: [not internal(g.name) for g in guards]}  # all but torch's own insides
+    watch: Any = {"guard_filter_fn": lambda guards: [not internal(g.name) for g in guards]}  # all but torch's insides
     traced = torch.compile(fn, backend=backend, fullgraph=True, options=watch)
     return call
 

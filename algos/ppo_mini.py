@@ -309,8 +309,8 @@ def speed_up(fn: Any, args: Args, **options: Any) -> Any:
     if not args.compile and not args.cudagraphs:
         return fn
     options |= {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}  # same draws
-    options |= {"size_asserts": False, "cpp.vec_isa_ok": True, "compile_threads": 1}  # SPEED: quicker calls and start
-    options |= {"cpp_wrapper": args.device == "cpu", "cpp.enable_tiling_heuristics": False}  # SPEED: always vectorise
+    options |= {"size_asserts": False, "cpp.enable_tiling_heuristics": False, "cpp.vec_isa_ok": True}  # SPEED: leaner
+    options |= {"cpp_wrapper": True, "compile_threads": 1} if args.device == "cpu" else {"force_pointwise_cat": True}
     gc.set_threshold(200_000)  # SPEED: tracing makes objects by the million, and few of them are garbage
 
     def backend(graph: Any, inputs: list[Any], **_: Any) -> Any:
@@ -332,7 +332,7 @@ def speed_up(fn: Any, args: Args, **options: Any) -> Any:
     config, internal = torch._dynamo.config, re.compile("__import_torch_dot_|__builtins_dict_|hooks_with_kwargs").search
     config.trace_autograd_ops, config.skip_nnmodule_hook_guards, config.automatic_dynamic_shapes = True, False, False
     config.record_runtime_overhead = config.use_lamba_guard_for_object_aliasing = False  # SPEED: less Python per call
-    watch = {"guard_filter_fn": lambda guards: [not internal(g.name) for g in guards]}  # all but torch's own insides
+    watch: Any = {"guard_filter_fn": lambda guards: [not internal(g.name) for g in guards]}  # all but torch's insides
     traced = torch.compile(fn, backend=backend, fullgraph=True, options=watch)
     return call
 

@@ -93,7 +93,7 @@ class Args:
     lean_envs: bool | None = None  # step the envs without the vector env's bookkeeping; on unless --baseline
     keep_heap: bool | None = None  # stop glibc from handing freed memory back; on unless --baseline
     onednn: bool | None = None  # matmuls in oneDNN; on for all but small networks on AMD CPUs with AVX-512
-    fuse_thin: bool | None = None  # compile thin matmuls as loops; on with --compile where --onednn is
+    fuse_thin: bool | None = None  # compile thin matmuls as loops; on with --compile on a GPU, or where --onednn is
     numpy_policy: bool | None = None  # act through NumPy; on with --compile on a CPU
     compile: bool = False  # each gradient step as one torch.compile graph
     cudagraphs: bool = False  # capture and replay the update and the policy
@@ -195,8 +195,11 @@ class Critics(nn.ModuleList):
     def _alike(self) -> bool:
         """Whether the first critic's code, on another's weights, is that other critic."""
         plain = [QNetwork, _MLP, *[nn.Linear, nn.ReLU] * len(self.args.hidden_sizes), nn.Linear]
-        kinds = [[None if m._forward_hooks or m._forward_pre_hooks else type(m) for m in q.modules()] for q in self]
-        return kinds == [plain] * len(self) and all(len(vars(q)) + len(q._buffers) == _BARE for q in self)
+        parts = [m for q in self for m in q.modules()]
+        patched = any(m._forward_hooks or m._forward_pre_hooks or not hasattr(m.forward, "__func__") for m in parts)
+        names = [name for q in self for name in list(q.__dict__) + list(q._buffers)]  # Dynamo doesn't watch vars(q)
+        bare = all(name == "training" or name.startswith("_") for name in names)
+        return [type(m) for m in parts] == plain * len(self) and bare and not patched
 
 
 class Optimizer(nn.Module):
@@ -411,8 +414,8 @@ def speed_up(fn: Any, args: Args, **options: Any) -> Any:
     if not args.compile and not args.cudagraphs:
         return fn
     options |= {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}  # same draws
-    options |= {"size_asserts": False, "cpp.vec_isa_ok": True, "compile_threads": 1}  # SPEED: quicker calls and start
-    options |= {"cpp_wrapper": args.device == "cpu", "cpp.enable_tiling_heuristics": False}  # SPEED: always vectorise
+    options |= {"size_asserts": False, "cpp.enable_tiling_heuristics": False, "cpp.vec_isa_ok": True}  # SPEED: leaner
+    options |= {"cpp_wrapper": True, "compile_threads": 1} if args.device == "cpu" else {"force_pointwise_cat": True}
     gc.set_threshold(200_000)  # SPEED: tracing makes objects by the million, and few of them are garbage
 
     def backend(graph: Any, inputs: list[Any], **_: Any) -> Any:
@@ -434,7 +437,7 @@ def speed_up(fn: Any, args: Args, **options: Any) -> Any:
     config, internal = torch._dynamo.config, re.compile("__import_torch_dot_|__builtins_dict_|hooks_with_kwargs").search
     config.trace_autograd_ops, config.skip_nnmodule_hook_guards, config.automatic_dynamic_shapes = True, False, False
     config.record_runtime_overhead = config.use_lamba_guard_for_object_aliasing = False  # SPEED: less Python per call
-    watch = {"guard_filter_fn": lambda guards: [not internal(g.name) for g in guards]}  # all but torch's own insides
+    watch: Any = {"guard_filter_fn": lambda guards: [not internal(g.name) for g in guards]}  # all but torch's insides
     traced = torch.compile(fn, backend=backend, fullgraph=True, options=watch)
     return call
 
@@ -747,14 +750,15 @@ class _Workers(gym.vector.AsyncVectorEnv):
     """Each env in a process from a fresh server: a fork of this one would inherit its threads' locks."""
 
     def __init__(self, make: Callable[[], gym.Env], args: Args) -> None:
-        specs = [copy.copy(spec) for name, spec in gym.registry.items() if name.startswith(args.env_id)]
+        specs: list[Any] = [copy.copy(spec) for name, spec in gym.registry.items() if name.startswith(args.env_id)]
         for spec in specs:  # the workers don't run the main program, so what it has registered travels by value
             if isinstance(spec.entry_point, str):
                 spec.entry_point = gym.envs.registration.load_env_creator(spec.entry_point)
         starts = [functools.partial(_start_worker, make, args, specs, os.getpid(), i) for i in range(args.num_envs)]
         multiprocessing.set_forkserver_preload(["torch", "gymnasium"])
         cloudpickle.register_pickle_by_value(sys.modules[__name__])
-        self.processes, same_step = [], gym.vector.AutoresetMode.SAME_STEP
+        self.processes: list[Any] = []
+        same_step = gym.vector.AutoresetMode.SAME_STEP
         with mock.patch.multiple(sys.modules["__main__"], create=True, __spec__=None, __file__=None), self._watched():
             super().__init__(starts, context="forkserver", autoreset_mode=same_step)
         self.error_queue.get = functools.partial(self.error_queue.get, timeout=5)  # type: ignore[method-assign]
@@ -1095,7 +1099,7 @@ class Run(contextlib.ExitStack):
         args, envs = self.args, self.envs
         bar = self.enter_context(tqdm(total=args.total_timesteps, initial=envs.count, unit=" steps", disable=None))
         self.last_report = envs.count, time.time()
-        chores = [(args.log_every, lambda: self.report(bar)), (args.eval_every, self.evaluate)]
+        chores: list[Any] = [(args.log_every, lambda: self.report(bar)), (args.eval_every, self.evaluate)]
         chores += [(args.save_every, self.save), (100, lambda: bar.update(envs.count - bar.n))]
         chores, due = [(every, chore) for every, chore in chores if every], 0
         while (step := envs.count) < args.total_timesteps:
@@ -1226,7 +1230,7 @@ def read_checkpoint(folder: Path) -> dict[str, Any]:
 
 def _from_format_1(agent: dict[str, Tensor]) -> dict[str, Tensor]:
     """Format 1 stacks the two critics' tensors, and has a pair of Adam moments for each tensor."""
-    new, moments = {}, defaultdict[str, list[Tensor]](list)
+    new, moments = dict[str, Tensor](), defaultdict[str, list[Tensor]](list)
     for name, x in agent.items():
         if match := re.fullmatch(r"(.*optimizer\.[mv])\d+", name):
             moments[match[1]].append(x)
@@ -1379,16 +1383,15 @@ def _as_json(value: Any) -> Any:
 
 
 _SAID: set[str] = set()
-_BARE = len(vars(nn.Module()))  # attributes of a module that has none of its own
 SOURCE = _FILE.read_bytes() if _FILE.is_file() else b""
 ON_BY_DEFAULT = ("lerp", "batched_values", "fused_adam", "lean_envs", "keep_heap", "channels_last")
 _SWITCHES = (*ON_BY_DEFAULT, "onednn", "fuse_thin", "numpy_policy", "few_guards", "baseline", "compile", "cudagraphs")
-_RUN_FLAGS = ("device", "num_threads", "async_envs", "run_dir", "resume", "log_every", "save_every", "total_timesteps")
-_RUN_FLAGS += ("eval_every", "eval_episodes", "eval_max_steps", "capture_video", "track", "exp_name")
-_RUN_FLAGS += ("wandb_project_name", "wandb_entity", "wandb_group")
+_RUN_FLAGS = ["device", "num_threads", "async_envs", "run_dir", "resume", "log_every", "save_every", "total_timesteps"]
+_RUN_FLAGS += ["eval_every", "eval_episodes", "eval_max_steps", "capture_video", "track", "exp_name"]
+_RUN_FLAGS += ["wandb_project_name", "wandb_entity", "wandb_group"]
 _FRACTIONS = ("gamma", "tau", "gae_lambda", "start_e", "end_e", "exploration_fraction")
-_COUNTS = ("total_timesteps", "buffer_size", "train_frequency", "policy_frequency", "target_network_frequency")
-_COUNTS += ("gradient_steps", "num_steps", "num_minibatches", "update_epochs", "seq_len", "eval_max_steps")
+_COUNTS = ["total_timesteps", "buffer_size", "train_frequency", "policy_frequency", "target_network_frequency"]
+_COUNTS += ["gradient_steps", "num_steps", "num_minibatches", "update_epochs", "seq_len", "eval_max_steps"]
 _LIMITS = dict.fromkeys(_FRACTIONS, (0, 1)) | dict.fromkeys(_COUNTS, (1, 10**15))  # other numbers: 0 to 1e15
 _LIMITS |= {"hidden_sizes": (1, 16_384), "lstm_size": (1, 16_384), "num_critics": (1, 1000), "frame_stack": (1, 1000)}
 _LIMITS |= {"batch_size": (1, 2**20), "num_envs": (1, 65_536), "eval_episodes": (0, 100_000)}
@@ -1417,7 +1420,8 @@ def switch_defaults(args: Args) -> dict[str, bool]:
     width = max(args.hidden_sizes, default=0)  # oneDNN's calls cost more, so small matmuls lose
     big = width >= 256 or (args.compile and width * getattr(args, "batch_size", 0) >= 64 * 256)
     defaults["onednn"] = amd and big and not args.baseline
-    defaults["fuse_thin"] = defaults["onednn"] and args.compile and args.onednn is not False
+    fewer_launches = args.device.startswith("cuda") and not args.baseline
+    defaults["fuse_thin"] = args.compile and (fewer_launches or (defaults["onednn"] and args.onednn is not False))
     defaults["few_guards"] = args.compile and not args.baseline
     return defaults | {"numpy_policy": defaults["few_guards"] and args.device == "cpu" and not args.cudagraphs}
 

@@ -92,12 +92,12 @@ class Critics(nn.ModuleList):
         super().__init__([mlp(n_in, *args.hidden_sizes, 1) for _ in range(args.num_critics)])
         self.args = args
 
-    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        x = torch.cat([obs, action], dim=-1)
-        kinds = [[None if m._forward_hooks or m._forward_pre_hooks else type(m) for m in q.modules()] for q in self]
-        plain = [nn.Sequential, *[nn.Linear, nn.ReLU] * len(self.args.hidden_sizes), nn.Linear]
-        if not self.args.batched_values or kinds != [plain] * len(self):  # edited critics run one by one
-            return torch.stack([q(x) for q in self])  # [C, B, 1]
+    def forward(self: Any, obs: Tensor, action: Tensor) -> Tensor:
+        x, parts = torch.cat([obs, action], dim=-1), [m for q in self for m in q.modules()]
+        plain = [nn.Sequential, *[nn.Linear, nn.ReLU] * len(self.args.hidden_sizes), nn.Linear] * len(self)
+        patched = any(m._forward_hooks or m._forward_pre_hooks or not hasattr(m.forward, "__func__") for m in parts)
+        if not self.args.batched_values or patched or [type(m) for m in parts] != plain:
+            return torch.stack([q(x) for q in self])  # [C, B, 1]. Edited critics run one by one, like the baseline's
         weights = [torch.stack([q[i].weight for q in self]) for i in range(0, len(self[0]), 2)]  # [C, out, in] each
         biases = [torch.stack([q[i].bias[None] for q in self]) for i in range(0, len(self[0]), 2)]
         for weight, bias in zip(weights[:-1], biases):  # SPEED: one batched matmul serves a layer of every critic
@@ -206,7 +206,7 @@ def tune_cpu(args: Args) -> None:
     np.empty(30_000_000, np.uint8)  # SPEED: once glibc has freed a block this big, it keeps smaller ones for reuse
     cpu = torch.cpu.get_capabilities()
     if args.compile and "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_bf16") and not cpu.get("amx_bf16"):
-        torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # SPEED: picks oneDNN, which here stays in float32
+        torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore  # SPEED: oneDNN, here still in float32
 
 
 def train(args: Args) -> Agent:
@@ -245,8 +245,8 @@ def speed_up(fn: Any, args: Args, **options: Any) -> Any:
     if not args.compile and not args.cudagraphs:
         return fn
     options |= {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}  # same draws
-    options |= {"size_asserts": False, "cpp.vec_isa_ok": True, "compile_threads": 1}  # SPEED: quicker calls and start
-    options |= {"cpp_wrapper": args.device == "cpu", "cpp.enable_tiling_heuristics": False}  # SPEED: always vectorise
+    options |= {"size_asserts": False, "cpp.enable_tiling_heuristics": False, "cpp.vec_isa_ok": True}  # SPEED: leaner
+    options |= {"cpp_wrapper": True, "compile_threads": 1} if args.device == "cpu" else {"force_pointwise_cat": True}
     gc.set_threshold(200_000)  # SPEED: tracing makes objects by the million, and few of them are garbage
 
     def backend(graph: Any, inputs: list[Any], **_: Any) -> Any:
@@ -268,7 +268,7 @@ def speed_up(fn: Any, args: Args, **options: Any) -> Any:
     config, internal = torch._dynamo.config, re.compile("__import_torch_dot_|__builtins_dict_|hooks_with_kwargs").search
     config.trace_autograd_ops, config.skip_nnmodule_hook_guards, config.automatic_dynamic_shapes = True, False, False
     config.record_runtime_overhead = config.use_lamba_guard_for_object_aliasing = False  # SPEED: less Python per call
-    watch = {"guard_filter_fn": lambda guards: [not internal(g.name) for g in guards]}  # all but torch's own insides
+    watch: Any = {"guard_filter_fn": lambda guards: [not internal(g.name) for g in guards]}  # all but torch's insides
     traced = torch.compile(fn, backend=backend, fullgraph=True, options=watch)
     return call
 

@@ -18,8 +18,8 @@ def leaves(space: Any, value: Any = None, name: str = "obs") -> Iterator[tuple[s
     if not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         yield name, space, value
         return
-    for key in space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space)):
-        yield from leaves(space[key], None if value is None else value[key], f"{name}.{key}")
+    for key, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
+        yield from leaves(part, None if value is None else value[key], f"{name}.{key}")
 
 
 class _Relay(gym.Wrapper):

@@ -52,7 +52,7 @@ def adam(device: str) -> list[Row]:
     """Microseconds for a --baseline update, on our optimizer and on torch.optim.Adam."""
 
     def updates(script: str, flags: str, *branch: bool) -> Row:
-        ways = {}
+        ways: dict[str, Callable[[], Any]] = {}
         for way in ("ours", "torch.optim.Adam"):
             module, args, env, agent = build(script, f"{flags} --baseline --buffer-size 1000", device)
             replay = module.Replay(args, env.observation_space, env.action_space)

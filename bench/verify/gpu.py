@@ -21,7 +21,7 @@ def fewer_launches(device: str, rounds: int = 7) -> list[output.Row]:
     rows = []
     for mode in dict.fromkeys([("--compile",), tuple(race.fastest(device))]):
         flags = [*mode, "--device", device]
-        fused = race.script_job("sac", *flags, "--fuse-thin") | {"inductor": FEWER_LAUNCHES}
+        fused = race.script_job("sac", *flags) | {"inductor": FEWER_LAUNCHES}
         usual, fewer = race.race({"usual": race.script_job("sac", *flags), "fewer": fused}, rounds, 0.3, 0).values()
         rows.append(
             {"mode": " ".join(mode), "usual": usual.sps, "fewer launches": fewer.sps, "ratio": fewer.over(usual)}

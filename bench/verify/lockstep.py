@@ -87,7 +87,7 @@ class _Trainer:
 
     def _as_played(self, fields: tuple) -> tuple:
         if isinstance(self.chosen, int) and self.chosen != self.played:
-            return fields[0], fields[1] + self.played - self.chosen, *fields[2:]
+            return fields[0], self.played, *fields[2:]
         return fields
 
     def _act_in_place(self, action: np.ndarray) -> np.ndarray:

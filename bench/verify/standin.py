@@ -106,7 +106,8 @@ def fake_cuda(module: Any) -> Iterator[None]:
         args.cudagraphs = wanted
 
     stream, real_cpu, post_init = mock.Mock(), torch.Tensor.cpu, module.Args.__post_init__
-    prepare, cuda_graph = getattr(module, "prepare_machine", None), getattr(module, "CudaGraph", mock.Mock())
+    prepare = getattr(module, "prepare_machine", None)
+    cuda_graph: Any = getattr(module, "CudaGraph", None)
     fakes: dict[str, Any] = {"CUDAGraph": Graph, "graph": capture, "stream": contextlib.nullcontext}
     patches: list[Any] = [
         mock.patch.multiple(torch.cuda, Stream=lambda: stream, current_stream=lambda: stream, **fakes)

@@ -1,6 +1,7 @@
 """An edited copy does what its author wrote, in every mode, or stops and says how to write it."""
 
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -39,6 +40,7 @@ def add_knob(agent):
 """
 CHANGES = {
     "replaced weights": "for p in net.parameters(): p.data = 0.5 * p.data + torch.randn_like(p)",
+    "new strides": "net[2].weight.data = torch.randn(16, 16).T",
     "a replaced layer": "net[1] = nn.Softsign()",
     "a replaced module": "net[-1] = nn.Sequential(Knob(), nn.Tanhshrink(), Knob()); net[-1][0].scale = -9.0",
     "a hook": "net[0].register_forward_hook(lambda layer, x, y: -3 * y)",
@@ -102,6 +104,26 @@ def test_a_changed_run_ends_at_its_baseline_s_weights(name, lines, tmp_path, tra
     unedited = train(name, "unedited", *flags, "--baseline").state_dict()
     assert not torch.allclose(unedited["actor_optimizer.m"], baseline["actor_optimizer.m"], rtol=1e-2, atol=0)
     assert name != "sac" or baseline["critic_optimizer.t"] == 6  # the reset reached the optimizer's count
+
+
+def test_inductor_follows_a_weight_with_new_strides(tmp_path):
+    script = with_changes("dqn_mini", tmp_path, {135: CHANGES["new strides"]}, prepare="pass")
+    assert faults(script, CASES["dqn_mini"][1], "compile", updates=16) == []
+
+
+def test_an_attribute_given_to_one_critic_is_followed(tmp_path, trace_only):
+    script = with_changes("td3", tmp_path, {106: "agent.critics[1].gain = 3.0"}, prepare="pass")
+    source = (
+        Path(script).read_text().replace("class QNetwork(nn.Module):\n", "class QNetwork(nn.Module):\n    gain = 1.0\n")
+    )
+    Path(script).write_text(source.replace("return self.net(torch.cat(", "return self.gain * self.net(torch.cat("))
+    assert faults(script, [*CASES["td3"][1], "--policy-frequency=1"], "compile", updates=16) == []
+
+
+@pytest.mark.parametrize(("name", "layer"), [("td3", "critics[1].net[1]"), ("td3_mini", "critics[1][1]")])
+def test_a_patched_layer_of_one_critic_is_followed(name, layer, tmp_path, trace_only):
+    script = with_changes(name, tmp_path, {106: f"agent.{layer}.forward = torch.cos"}, prepare="pass")
+    assert faults(script, [*CASES[name][1], "--policy-frequency=1"], "compile", updates=16) == []
 
 
 def test_a_tensor_rebound_at_every_step_is_followed_or_stops_capture(tmp_path, trace_only):
