@@ -196,7 +196,7 @@ class Critics(nn.ModuleList):
         """Whether the first critic's code, on another's weights, is that other critic."""
         plain = [QNetwork, _MLP, *[nn.Linear, nn.ReLU] * len(self.args.hidden_sizes), nn.Linear]
         parts = [m for q in self for m in q.modules()]
-        patched = any(m._forward_hooks or m._forward_pre_hooks or not hasattr(m.forward, "__func__") for m in parts)
+        patched = any(m._forward_hooks or m._forward_pre_hooks or not inspect.ismethod(m.forward) for m in parts)
         names = [name for q in self for name in list(q.__dict__) + list(q._buffers)]  # Dynamo doesn't watch vars(q)
         bare = all(name == "training" or name.startswith("_") for name in names)
         return [type(m) for m in parts] == plain * len(self) and bare and not patched

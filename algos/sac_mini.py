@@ -105,8 +105,8 @@ class Critics(nn.ModuleList):
     def forward(self: Any, obs: Tensor, action: Tensor) -> Tensor:
         x, parts = torch.cat([obs, action], dim=-1), [m for q in self for m in q.modules()]
         plain = [nn.Sequential, *[nn.Linear, nn.ReLU] * len(self.args.hidden_sizes), nn.Linear] * len(self)
-        patched = any(m._forward_hooks or m._forward_pre_hooks or not hasattr(m.forward, "__func__") for m in parts)
-        if not self.args.batched_values or patched or [type(m) for m in parts] != plain:
+        hooks = [m._forward_hooks or m._forward_pre_hooks or type(m.forward) is not type(self.forward) for m in parts]
+        if not self.args.batched_values or any(hooks) or [type(m) for m in parts] != plain:
             return torch.stack([q(x) for q in self])  # [C, B, 1]. Edited critics run one by one, like the baseline's
         weights = [torch.stack([q[i].weight for q in self]) for i in range(0, len(self[0]), 2)]  # [C, out, in] each
         biases = [torch.stack([q[i].bias[None] for q in self]) for i in range(0, len(self[0]), 2)]

@@ -27,6 +27,16 @@ def test_compiling_matches_the_baseline_in_one_graph(case):
     assert (row.get("_fault"), row["graphs"]) == (None, 2 if script == "td3" else 1)
 
 
+@pytest.mark.parametrize(("name", "layers"), [("td3", 3), ("td3_mini", 0)])
+def test_plain_critics_stay_batched_when_traced(name, layers):
+    module, graphs = scripts.load(name), []
+    args = scripts.parse(module, ["--num-critics=4"])
+    env = module.make_env(args)
+    critics = module.Agent(args, env.observation_space, env.action_space).critics
+    torch.compile(critics, backend=lambda graph, _: graphs.append(graph) or graph)(*torch.zeros(5, 4).split(3, 1))
+    assert [node.target for node in graphs[0].graph.nodes].count(nn.functional.linear) == layers  # and not 12
+
+
 def test_onednn_keeps_float32_or_is_refused():
     module, (a, b) = scripts.load("sac"), torch.randn(2, 2, 256, 256)
     before = torch.backends.mkldnn.matmul.fp32_precision
