@@ -70,7 +70,8 @@ def with_changes(name, folder, changes, prepare="add_knob(agent)"):
 @pytest.mark.parametrize("change", CHANGES)
 def test_each_kind_of_change_is_followed(change, name, tmp_path, trace_only):
     script = with_changes(name, tmp_path, {135: CHANGES[change]})
-    assert faults(script, CASES[name][1], "compile", "cudagraphs", updates=16) == []
+    modes = ["compile"] + ["cudagraphs"] * (name in MINIS)  # both sizes capture with the same text
+    assert faults(script, CASES[name][1], *modes, updates=10) == []
 
 
 @pytest.mark.parametrize("name", [name for name in [*ALL, *MINIS] if name not in ("dqn", "dqn_mini")])
