@@ -1,24 +1,43 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.11", "gymnasium>=1.1", "numpy>=2", "tyro>=1", "wandb>=0.32"]
+# dependencies = ["torch>=2.11", "gymnasium>=1.1", "numpy>=2", "tyro>=1", "wandb>=0.32", "threadpoolctl"]
 # ///
-"""Proximal Policy Optimization (Schulman et al., 2017, arxiv.org/abs/1707.06347), for Discrete and Box actions.
-Each speed-up is marked SPEED, beside the code that it replaces. ppo_fast.py adds resume, evaluation and video."""
+"""Proximal Policy Optimization (Schulman et al., 2017, arxiv.org/abs/1707.06347).
 
+It takes Discrete and Box actions.
+
+    python ppo_mini.py --baseline   # eager PyTorch
+    python ppo_mini.py --compile    # the same training, faster
+
+Read Agent.update and gae, then train. Each speed-up is marked SPEED, beside the code that it replaces.
+In shapes, B is the batch, O and A are the sizes of an observation and an action, and a rollout
+is T steps of N envs.
+ppo_fast.py adds resume, evaluation and video.
+"""
+
+import contextlib
+import copy
 import dataclasses
 import functools
 import gc
 import json
 import math
+import os
 import random
 import re
+import signal
 import sys
 import time
+import types
+import warnings
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import threadpoolctl
 import torch
 import tyro
 from torch import Tensor, nn
@@ -26,6 +45,8 @@ from torch import Tensor, nn
 
 @dataclasses.dataclass
 class Args:
+    """Each field is a command-line flag. with_defaults fills in those that follow the action space."""
+
     env_id: str = "CartPole-v1"  # a Gymnasium id, or my_module:MyEnv-v0
     seed: int = 1  # seeds the weights, the noise and the envs
     total_timesteps: int | None = None  # env steps, summed over the envs; 5e5 for Discrete actions, 1e6 for Box
@@ -47,58 +68,94 @@ class Args:
     target_kl: float | None = None  # skip the remaining epochs once the KL passes this
     norm_obs: bool | None = None  # standardise observations; on for Box
     norm_reward: bool | None = None  # scale rewards by the spread of the discounted return; on for Box
+
     baseline: bool = False  # turn off every speed switch that is not named
     batched_values: bool | None = None  # all values in one pass after the rollout; on unless --baseline
     compile: bool = False  # each gradient step as one torch.compile graph, and acting in NumPy
     cudagraphs: bool = False  # capture and replay the update and the policy
+
     device: str = "cpu"  # any torch device
     run_dir: str | None = None  # where the run is written; runs/NAME by default
     log_every: int = 10_000  # env steps between loss rows
     track: bool = False  # log to wandb
+    num_threads: int = 1  # CPU threads of torch and of NumPy
+    env_kwargs: dict = dataclasses.field(default_factory=dict)  # for gym.make, as in '{"g": 9.81}'
+    save_every: int = 0  # env steps between snapshots of the weights; 0 keeps only the last
 
     def __post_init__(self) -> None:
-        self.batched_values = not self.baseline if self.batched_values is None else self.batched_values
-        if self.cudagraphs and not self.device.startswith("cuda"):
-            sys.exit("error: --cudagraphs needs a CUDA GPU. Add --device cuda, or drop --cudagraphs.")
+        if self.batched_values is None:
+            self.batched_values = not self.baseline
+        _require(self, 0, 1, "gamma gae_lambda")
+        _require(
+            self, 0, 2**32 - 1, "seed learning_rate clip_coef vf_coef max_grad_norm target_kl log_every save_every"
+        )
+        _require(self, 1, 1e15, "total_timesteps num_minibatches update_epochs")
+        _require(self, 1, 2**20, "num_steps")
+        _require(self, 1, 16_384, "hidden_sizes num_threads")
+        _require(self, 1, 1000, "num_envs")  # each --seed owns 1,000 env seeds
 
 
 def with_defaults(args: Args) -> Args:
+    """args, with CleanRL's value for this kind of action in each flag that wasn't given."""
     with make_env(args) as env:
-        box = isinstance(env.action_space, gym.spaces.Box)
-    if box and (action_units(env.action_space)[1] != 1).any():
-        print(f"Rescaling the policy's actions to {env.action_space}.")
-    defaults: dict[str, Any] = {"total_timesteps": (500_000, 1_000_000), "learning_rate": (2.5e-4, 3e-4)}
-    defaults |= {"num_envs": (4, 1), "num_steps": (128, 2048), "num_minibatches": (4, 32), "update_epochs": (4, 10)}
-    defaults |= {"ent_coef": (0.01, 0.0), "norm_obs": (False, True), "norm_reward": (False, True)}  # (Discrete, Box)
-    args = dataclasses.replace(args, **{k: pair[box] for k, pair in defaults.items() if getattr(args, k) is None})
-    if (size := args.num_envs * args.num_steps) % args.num_minibatches or size < 2 * args.num_minibatches:
-        sys.exit(f"error: --num-minibatches must split the rollout's {size} steps into equal parts of 2 or more.")
-    if args.num_envs > 1000 or args.update_epochs < 1 or not 0 <= args.gamma <= 1:
-        sys.exit("error: keep --num-envs to 1000 (ppo_fast.py takes more), --update-epochs above 0, --gamma 0 to 1.")
+        space = env.action_space
+    discrete = isinstance(space, gym.spaces.Discrete)
+    defaults = {
+        "total_timesteps": 500_000 if discrete else 1_000_000,
+        "num_envs": 4 if discrete else 1,
+        "num_steps": 128 if discrete else 2048,
+        "num_minibatches": 4 if discrete else 32,
+        "update_epochs": 4 if discrete else 10,
+        "learning_rate": 2.5e-4 if discrete else 3e-4,
+        "ent_coef": 0.01 if discrete else 0.0,
+        "norm_obs": not discrete,
+        "norm_reward": not discrete,
+    }
+    missing: dict = {name: value for name, value in defaults.items() if getattr(args, name) is None}
+    args = dataclasses.replace(args, **missing)
+
+    size = args.num_envs * args.num_steps
+    if size % args.num_minibatches or size < 2 * args.num_minibatches:
+        raise UserError(f"--num-minibatches must split the rollout's {size} steps into equal parts of 2 or more.")
+    if isinstance(space, gym.spaces.Box) and any(action_units(space)[1] != 1):
+        print(f"Rescaling the policy's actions to {space}.")
     return args
 
 
 def make_env(args: Args) -> gym.Env:
-    env = gym.make(args.env_id)
-    flat = isinstance(env.observation_space, gym.spaces.Box) and len(env.observation_space.shape) == 1
-    env = gym.wrappers.RecordEpisodeStatistics(env if flat else gym.wrappers.FlattenObservation(env))
-    if isinstance(space := env.action_space, gym.spaces.Discrete):
-        return gym.wrappers.TransformAction(env, lambda x: int(x) + int(space.start), None) if space.start else env
+    """The env, with flat observations, and with actions that count from 0 or suit a unit Gaussian."""
+    with _explain(f"Can't make {args.env_id}", "Check --env-id and --env-kwargs."):
+        env = gym.make(args.env_id, **copy.deepcopy(args.env_kwargs))
+    space = env.action_space
+    if isinstance(space, gym.spaces.Discrete):
+        if space.start:
+            return gym.wrappers.TransformAction(_Adapter(env), lambda action: int(action + space.start), None)
+        return _Adapter(env)
     if not isinstance(space, gym.spaces.Box) or space.low.ndim != 1 or space.low.dtype.kind != "f":
-        sys.exit(f"error: can't act in {space}. ppo_fast.py takes any Box, and a recipe adds MultiDiscrete.")
-    centre, radius = (unit.astype(space.dtype) for unit in action_units(space))
-    return gym.wrappers.TransformAction(env, lambda x: (centre + radius * x).clip(space.low, space.high), None)
+        raise UserError(f"Can't act in {space}. ppo_fast.py takes any Box, and a recipe adds MultiDiscrete.")
+    centre, radius = np.array(action_units(space), space.dtype)
+
+    def rescale(action: np.ndarray) -> np.ndarray:
+        if math.isnan(action.dot(action)):
+            raise UserError("Training diverged: the action is NaN. Lower the learning rate.")
+        return np.minimum(np.maximum(centre + radius * action, space.low), space.high)
+
+    return gym.wrappers.TransformAction(_Adapter(env), rescale, None)
 
 
-def action_units(box: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The centre and radius that map a unit Gaussian onto a Box. Bounds near [-1, 1], or infinite, need no scaling."""
+def action_units(box: gym.spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and radius that map a unit Gaussian onto a Box."""
     low, high = np.array([box.low, box.high], float).clip(-1e30, 1e30)
-    centre, radius = (high + low) / 2, (high - low) / 2
-    unscaled = (radius > 1e18) | ((abs(centre) <= 0.5) & (radius >= 0.25) & (radius <= 3))
-    return np.where(unscaled, np.clip(0, low, high), centre), np.where(unscaled, 1, radius)
+    centre = (high + low) / 2
+    radius = (high - low) / 2
+    near_unit = (abs(centre) <= 0.5) & (radius >= 0.25) & (radius <= 3)
+    unscaled = near_unit | (radius > 1e18)  # such bounds only clip, as in CleanRL
+    centre = np.where(unscaled, np.clip(0, low, high), centre)
+    return centre, np.where(unscaled, 1, radius)
 
 
 def linear(n_in: int, n_out: int, gain: float = math.sqrt(2)) -> nn.Linear:
+    """A layer with orthogonal weights and no offset."""
     layer = nn.Linear(n_in, n_out)
     nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
@@ -106,295 +163,755 @@ def linear(n_in: int, n_out: int, gain: float = math.sqrt(2)) -> nn.Linear:
 
 
 def mlp(*sizes: int, gain: float) -> nn.Sequential:
+    """Linear layers of these widths, with tanh between them. `gain` scales the last."""
     layers: list[nn.Module] = []
     for n_in, n_out in zip(sizes, sizes[1:-1]):
         layers += [linear(n_in, n_out), nn.Tanh()]
-    return nn.Sequential(*layers, linear(sizes[-2], sizes[-1], gain))
+    return _MLP(*layers, linear(sizes[-2], sizes[-1], gain))
 
 
 class Normalizer:
     """A running mean and variance (Welford), in float64 on the host."""
 
     def __init__(self, size: int, on: bool) -> None:
-        self.on, self.count, self.mean, self.squares = on, 0, np.zeros((1, size)), np.full((1, size), 1e-4)
+        self.on = on
+        self.count = 0
+        self.mean = np.zeros((1, size))
+        self.squares = np.full((1, size), 1e-4)  # summed squared deviations
 
     def std(self) -> np.ndarray:
         return np.sqrt(self.squares / (self.count or 1e-4) + 1e-8)
 
     def scale(self, x: np.ndarray, learn: bool = False) -> np.ndarray:
-        """Standardise x [N, size], after adding it to the statistics if `learn`."""
+        """Standardise x [N, size] into [-10, 10], after adding it to the statistics if `learn`."""
         if not self.on:
             return x
         centred = x - self.mean
-        if learn:
+        if learn:  # np.add.reduce is sum() without its Python
             self.count += len(x)
             shift = np.add.reduce(centred, keepdims=True) / self.count
-            before, centred = centred, centred - shift
             self.mean += shift
-            self.squares += np.add.reduce(before * centred, keepdims=True)
-        return np.minimum(np.maximum(centred / self.std(), -10.0), 10.0).astype(np.float32)
+            recentred = centred - shift
+            self.squares += np.add.reduce(centred * recentred, keepdims=True)
+            centred = recentred
+        scaled = centred / self.std()
+        return np.minimum(np.maximum(scaled, -10.0), 10.0).astype(np.float32)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {"count": self.count, "mean": torch.tensor(self.mean), "squares": torch.tensor(self.squares)}
 
 
-class Optimizer(nn.Module):
-    # AdamW, written out because backward() and torch.optim's step() don't compile into one graph.
-    def __init__(self, params: Any, lr: float, betas: Any = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 0):
-        super().__init__()
-        self.params = [p for p in params if p.requires_grad]  # the rule sees them as one long vector
-        self.betas, self.eps, self.weight_decay = betas, eps, weight_decay
-        self.m, self.v = (nn.Buffer(self.params[0].new_zeros(sum(p.numel() for p in self.params))) for _ in range(2))
-        self.lr, self.bias1, self.bias2 = (nn.Buffer(self.m.new_tensor(x)) for x in (lr, 0, 0))
-
-    def descend(self, loss: Tensor, max_norm: float = 0.0) -> None:
-        g = torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, self.params, materialize_grads=True)])
-        if max_norm:
-            g = g * (max_norm / (g.norm() + 1e-6)).clamp(max=1)
-        beta1, beta2 = self.betas
-        m, v = self.m.lerp_(g, 1 - beta1), self.v.lerp_(g * g, 1 - beta2)
-        bias1, bias2 = self.bias1.mul_(beta1).add_(1 - beta1), self.bias2.mul_(beta2).add_(1 - beta2)  # 1 - beta^t
-        steps = (self.lr / bias1 * m / ((v * (1 / bias2)).sqrt() + self.eps)).split([p.numel() for p in self.params])
-        with torch.no_grad():
-            torch._foreach_mul_(self.params, 1 - self.lr * self.weight_decay)
-            torch._foreach_sub_(self.params, [step.view_as(p) for step, p in zip(steps, self.params)])
-
-
 class Agent(nn.Module):
-    def __init__(self, args: Args, obs_space: Any, action_space: Any) -> None:
+    """The actor and the critic, their one optimizer, and the normalisers."""
+
+    def __init__(self, args: Args, obs_space: gym.Space, action_space: gym.Space) -> None:
         super().__init__()
-        self.args, self.discrete = args, isinstance(action_space, gym.spaces.Discrete)
-        self.obs_dim, self.size = obs_space.shape[0], gym.spaces.flatdim(action_space)
+        self.args = args
+        self.discrete = isinstance(action_space, gym.spaces.Discrete)
+        self.obs_dim = gym.spaces.flatdim(obs_space)
+        self.size = gym.spaces.flatdim(action_space)
         self.log_std = None if self.discrete else nn.Parameter(torch.zeros(self.size))
-        self.actor = mlp(self.obs_dim, *args.hidden_sizes, self.size, gain=0.01)  # logits, or a Gaussian's mean
+        self.actor = mlp(self.obs_dim, *args.hidden_sizes, self.size, gain=0.01)  # logits, or a mean
         self.critic = mlp(self.obs_dim, *args.hidden_sizes, 1, gain=1.0)
-        self.obs_norm, self.return_norm = Normalizer(self.obs_dim, args.norm_obs), Normalizer(1, args.norm_reward)
+        self.obs_norm = Normalizer(self.obs_dim, args.norm_obs)
+        self.return_norm = Normalizer(1, args.norm_reward)
         self.optimizer = Optimizer(self.parameters(), args.learning_rate, eps=1e-5)
 
     def noise(self, *shape: int) -> Tensor:
-        """What turns the actor's output into a sample: Gumbel noise for logits, and normal noise for a mean."""
+        """What makes `greedy` a sample, [*shape, A]: Gumbel noise for logits, normal noise for a mean."""
         noise = torch.empty(*shape, self.size, device=self.args.device)
-        return -noise.exponential_().log() if self.discrete else self.log_std.exp() * noise.normal_()
+        if self.discrete:
+            return -noise.exponential_().log()
+        return self.log_std.exp() * noise.normal_()
 
-    def greedy(self, obs: Any, noise: Any = 0) -> Any:
-        out = noise + (numpy_forward(self.actor, obs) if isinstance(obs, np.ndarray) else self.actor(obs))  # [B, A]
+    def greedy(self, obs: Tensor, noise: Tensor | float = 0) -> Tensor:
+        """The likeliest action, [B] or [B, A]. With `noise`, a sampled one."""
+        out = self.actor(obs) + noise
         return out.argmax(-1) if self.discrete else out
 
     def score(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each action's log-probability, its state's value, and the policy's entropy there."""
-        out, value = self.actor(obs), self.critic(obs).squeeze(-1)
+        out = self.actor(obs)
+        value = self.critic(obs).squeeze(-1)  # [B]
         if self.discrete:
             log_p = out.log_softmax(-1)
-            return log_p.gather(-1, action[:, None]).squeeze(-1), value, -(log_p.exp() * log_p).sum(-1)
-        z, log_scale = (action - out) / self.log_std.exp(), self.log_std + 0.5 * math.log(2 * math.pi)
-        return (-0.5 * z**2 - log_scale).sum(-1), value, (log_scale + 0.5).sum(-1)
+            log_prob = log_p.gather(-1, action[:, None]).squeeze(-1)
+            entropy = -(log_p.exp() * log_p).sum(-1)
+        else:
+            z = (action - out) / self.log_std.exp()
+            log_scale = self.log_std + 0.5 * math.log(2 * math.pi)
+            log_prob = (-0.5 * z**2 - log_scale).sum(-1)
+            entropy = (log_scale + 0.5).sum(-1)
+        return log_prob, value, entropy
 
     def update(self, data: list[Tensor], index: Tensor) -> dict[str, Tensor]:
-        obs, action, old_log_prob, old_value, advantage, returns = (field[index] for field in data)
-        args, (log_prob, value, entropy) = self.args, self.score(obs, action)
-        log_ratio = log_prob - old_log_prob  # [B]
+        """One gradient step on these rows of a rollout. --compile makes all of it one graph."""
+        args = self.args
+        obs, action, old_log_prob, old_value, advantage, returns = [field[index] for field in data]
+        log_prob, value, entropy = self.score(obs, action)
         if args.norm_adv:
             advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-        ratio, clipped_ratio = log_ratio.exp(), log_ratio.exp().clamp(1 - args.clip_coef, 1 + args.clip_coef)
+
+        # The policy gains nothing from moving an action's probability past the clip range.
+        log_ratio = log_prob - old_log_prob  # [B]
+        ratio = log_ratio.exp()
+        clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
         policy_loss = -torch.min(ratio * advantage, clipped_ratio * advantage).mean()
-        clipped = value.clamp(old_value - args.clip_coef, old_value + args.clip_coef) if args.clip_vloss else value
-        value_loss = 0.5 * torch.max((value - returns).square(), (clipped - returns).square()).mean()
+
+        # Nor does the critic, from moving a value past it.
+        error = (value - returns).square()
+        if args.clip_vloss:
+            clipped_value = value.clamp(old_value - args.clip_coef, old_value + args.clip_coef)
+            error = torch.max(error, (clipped_value - returns).square())
+        value_loss = 0.5 * error.mean()
+
         loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy.mean()
-        self.optimizer.descend(loss, args.max_grad_norm)
-        stats = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "old_approx_kl": -log_ratio}
-        stats |= {"approx_kl": ratio - 1 - log_ratio, "clipfrac": (ratio != clipped_ratio).float()}
-        return {f"losses/{name}": value.detach().mean() for name, value in stats.items()}
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step(max_norm=args.max_grad_norm)
+        stats = {
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": entropy.mean(),
+            "old_approx_kl": -log_ratio.mean(),
+            "approx_kl": (ratio - 1 - log_ratio).mean(),
+            "clipfrac": (ratio != clipped_ratio).float().mean(),
+        }
+        return {f"losses/{name}": value.detach() for name, value in stats.items()}
 
 
 def gae(outcomes: np.ndarray, value: np.ndarray, last_value: np.ndarray, agent: Agent) -> np.ndarray:
-    """Advantages [T * N]. last_value holds the value at each time limit, which bootstraps, then the N latest."""
-    args, (reward, running_return, terminated, truncated) = agent.args, outcomes.T  # [T * N] each
+    """Advantages [T * N]. last_value holds the value at each time limit, then the N latest."""
+    args = agent.args
+    n = args.num_envs
+    reward, running_return, terminated, truncated = outcomes.T  # [T * N] each
     if args.norm_reward:
         agent.return_norm.scale(running_return[:, None], learn=True)
         reward = (reward / agent.return_norm.std().item()).clip(-10, 10)
-    next_value = np.concatenate([value[args.num_envs :], last_value[-args.num_envs :]])
-    next_value[truncated > 0] = last_value[: -args.num_envs]
-    advantage = (reward + args.gamma * (1 - terminated) * next_value - value).reshape(args.num_steps, -1)  # [T, N]
-    decay = (args.gamma * args.gae_lambda * (1 - terminated) * (1 - truncated)).reshape(args.num_steps, -1)
+
+    next_value = np.concatenate([value[n:], last_value[-n:]])
+    next_value[truncated > 0] = last_value[:-n]  # a time limit ends the trace, but bootstraps
+    delta = reward + args.gamma * (1 - terminated) * next_value - value
+    decay = args.gamma * args.gae_lambda * (1 - terminated) * (1 - truncated)
+    advantage = delta.reshape(-1, n)  # [T, N]
+    decay = decay.reshape(-1, n)
     for t in reversed(range(args.num_steps - 1)):
         advantage[t] += decay[t] * advantage[t + 1]
     return advantage.flatten().astype(np.float32)
 
 
+class _Rollout:
+    """Plays T steps of each of N envs, then scores them. Its lists run through the envs, then time."""
+
+    def __init__(self, args: Args, agent: Agent, envs: list[gym.Env]) -> None:
+        self.args = args
+        self.agent = agent
+        self.envs = envs
+        seed = 1000 * args.seed % 2**31  # the seed that the full script gives env 0
+        self.raw_obs = np.array([env.reset(seed=seed + i)[0] for i, env in enumerate(envs)], np.float32)
+        self.running_return = [0.0] * len(envs)  # discounted; its spread scales the rewards
+
+        self.policy: Callable = agent.greedy  # on a CPU, N observations are too few to gain from compiling
+        if args.device != "cpu" or args.cudagraphs:
+            self.policy = speed_up(self.policy, args)
+        self.to_device = functools.partial(torch.as_tensor, device=args.device)
+        # A CUDA graph reads fixed addresses, so its inputs are copied into these.
+        self.device_obs = torch.empty(self.raw_obs.shape, device=args.device)
+        self.device_noise = torch.empty(len(envs), agent.size, device=args.device)
+
+    @torch.no_grad()
+    def play(self, step: int, log: "Log") -> None:
+        """Collect a rollout that starts at env step `step`."""
+        self.observations: list[np.ndarray] = []  # normalised, [N, O] each
+        self.actions: list[np.ndarray] = []
+        self.scores: list[tuple] = []
+        self.outcomes: list[tuple] = []  # (reward, running return, terminated, truncated)
+        self.last_obs: list[np.ndarray] = []  # where a time limit cut an episode
+        noises = self.agent.noise(self.args.num_steps, self.args.num_envs)  # [T, N, A]
+        in_numpy = self.args.compile and self.args.device == "cpu" and _takes_arrays(self.policy)
+        for noise in noises.numpy() if in_numpy else noises:
+            obs = self.agent.obs_norm.scale(self.raw_obs.copy(), learn=True)
+            if in_numpy:  # SPEED: on N observations, NumPy beats torch
+                action = self.policy(obs, noise)
+            else:
+                self.device_obs.copy_(torch.from_numpy(obs), non_blocking=self.device_obs.is_cuda)
+                self.device_noise.copy_(noise)
+                action = self.policy(self.device_obs, self.device_noise).cpu().numpy()
+            self.observations.append(obs)
+            self.actions.append(action)
+            if not self.args.batched_values:
+                self.scores.append(self.agent.score(self.to_device(obs), self.to_device(action)))
+            self._step_envs(action, step, log)
+
+    def _step_envs(self, action: np.ndarray, step: int, log: "Log") -> None:
+        for i, env in enumerate(self.envs):
+            obs, reward, terminated, truncated, info = env.step(action[i])
+            self.running_return[i] = float(reward) + self.args.gamma * self.running_return[i]
+            self.outcomes.append((reward, self.running_return[i], terminated, truncated))
+            if truncated:
+                self.last_obs.append(self.agent.obs_norm.scale(np.array([obs], np.float32)))
+            if terminated or truncated:
+                log.record(step + len(self.outcomes), info)
+                obs, _ = env.reset()
+                self.running_return[i] = 0.0
+            self.raw_obs[i] = obs
+
+    @torch.no_grad()
+    def score(self) -> list[Tensor]:
+        """The rollout as Agent.update takes it: six fields of T * N rows."""
+        obs = self.to_device(np.concatenate(self.observations))
+        action = self.to_device(np.concatenate(self.actions))
+        if self.args.batched_values:  # SPEED: one big pass, where `play` would make one at each step
+            self.scores = [self.agent.score(obs, action)]
+        log_prob = torch.cat([score[0] for score in self.scores])
+        value = torch.cat([score[1] for score in self.scores])
+
+        last_obs = np.concatenate([*self.last_obs, self.agent.obs_norm.scale(self.raw_obs)])
+        last_value = self.agent.critic(self.to_device(last_obs)).squeeze(-1)
+        outcomes = np.array(self.outcomes, float)
+        advantage = self.to_device(gae(outcomes, value.cpu().numpy(), last_value.cpu().numpy(), self.agent))
+        return [obs, action, log_prob, value, advantage, advantage + value]
+
+
+def _learn(update: Callable, data: list[Tensor], index: Tensor, args: Args) -> dict[str, Tensor]:
+    """Some epochs of shuffled minibatches. Returns the statistics of the last."""
+    *_, advantage, returns = data
+    clipfracs = []
+    for _epoch in range(args.update_epochs):
+        order = torch.randperm(len(returns), device=args.device)
+        for minibatch in order.view(args.num_minibatches, -1):
+            stats = update(data, index.copy_(minibatch))
+            clipfracs.append(stats["losses/clipfrac"].clone())  # a CUDA graph overwrites its output
+        if args.target_kl is not None and stats["losses/approx_kl"] > args.target_kl:
+            break
+    stats["losses/clipfrac"] = torch.stack(clipfracs).mean()
+    stats["losses/explained_variance"] = 1 - advantage.var() / (returns.var() + 1e-8)
+    return stats
+
+
 def train(args: Args) -> Agent:
+    """Play, score and learn. The agent comes back with the run's `run_dir` and `recent_return`."""
     args = with_defaults(args)
-    torch.set_num_threads(1)
-    for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(args.seed)
-    envs, size = [make_env(args) for _ in range(args.num_envs)], args.num_steps * args.num_envs
+    _set_up(args)
+    envs = [make_env(args) for _ in range(args.num_envs)]
     agent = Agent(args, envs[0].observation_space, envs[0].action_space).to(args.device)
-    policy, update = speed_up(agent.greedy, args), speed_up(agent.update, args, **{"cpp.use_decompose_tanh": True})
-    log, scale, in_numpy = Log(args), agent.obs_norm.scale, args.compile and args.device == "cpu"
-    raw_obs = np.array([env.reset(seed=1000 * args.seed % 2**31 + i)[0] for i, env in enumerate(envs)], np.float32)
-    running_return, on_device = [0.0] * args.num_envs, functools.partial(torch.as_tensor, device=args.device)
-    device_obs, device_noise = (torch.empty(args.num_envs, n).to(args.device) for n in (agent.obs_dim, agent.size))
-    data, index = list[Tensor](), torch.arange(size // args.num_minibatches, device=args.device)
+    rollout = _Rollout(args, agent, envs)
+    size = args.num_steps * args.num_envs
 
-    for step in range(0, args.total_timesteps, size):
-        played, outcomes, scores, last_obs = [], [], [], []
-        with torch.no_grad():
-            noises = agent.noise(args.num_steps, args.num_envs)
-            for noise in noises.numpy() if in_numpy else noises:
-                obs = scale(raw_obs.copy(), learn=True)
-                if in_numpy:  # SPEED: on a few observations, NumPy beats even compiled torch
-                    action = agent.greedy(obs, noise)
-                else:  # a CUDA graph reads fixed addresses, so inputs are written in place
-                    device_obs.copy_(torch.from_numpy(obs), non_blocking=True)
-                    action = policy(device_obs, device_noise.copy_(noise)).cpu().numpy()
-                played.append((obs, action))
-                if not args.batched_values:
-                    scores.append(agent.score(on_device(obs), on_device(action)))
-                for i, env in enumerate(envs):
-                    raw_obs[i], reward, terminated, truncated, info = env.step(action[i])
-                    running_return[i] = float(reward) + args.gamma * running_return[i]
-                    outcomes.append((reward, running_return[i], terminated, truncated))
-                    if truncated:
-                        last_obs.append(scale(raw_obs[[i]]))
-                    if terminated or truncated:
-                        log.record(step + len(outcomes), info)
-                        raw_obs[i], running_return[i] = env.reset()[0], 0.0
+    quick_tanh = {"cpp.use_decompose_tanh": True}  # SPEED: Inductor computes tanh from exp
+    update = speed_up(agent.update, args, **quick_tanh)
+    data: list[Tensor] = []  # written in place, like `index`: a CUDA graph reads fixed addresses
+    index = torch.arange(size // args.num_minibatches, device=args.device)
 
-            all_obs, actions = (on_device(np.concatenate(field)) for field in zip(*played))  # [T * N, ...]
-            if args.batched_values:  # SPEED: one big pass, where the baseline makes a small one at each step
-                scores = [agent.score(all_obs, actions)]
-            log_prob, value = torch.cat([score[0] for score in scores]), torch.cat([score[1] for score in scores])
-            last_value = agent.critic(on_device(np.concatenate([*last_obs, scale(raw_obs)]))).squeeze(-1)
-        advantage = on_device(gae(np.array(outcomes, float), value.cpu().numpy(), last_value.cpu().numpy(), agent))
-        fresh, clipfracs = [all_obs, actions, log_prob, value, advantage, advantage + value], []
-        data = [old.copy_(new) for old, new in zip(data, fresh)] if data else fresh
+    with Log(args, envs[0], agent=agent, obs_norm=agent.obs_norm, return_norm=agent.return_norm) as log:
+        for env in envs:
+            log.callback(env.close)  # when the run ends
+        for step in range(0, args.total_timesteps, size):
+            rollout.play(step, log)
+            fresh = rollout.score()
+            data = data or fresh
+            torch._foreach_copy_(data, fresh)
 
-        agent.optimizer.lr.fill_(args.learning_rate * (1 - step / args.total_timesteps if args.anneal_lr else 1))
-        for _ in range(args.update_epochs):
-            for minibatch in torch.randperm(size, device=args.device).view(args.num_minibatches, -1):
-                stats = update(data, index.copy_(minibatch))
-                clipfracs.append(stats["losses/clipfrac"].clone())
-            if args.target_kl is not None and stats["losses/approx_kl"] > args.target_kl:
-                break
-        stats["losses/explained_variance"] = 1 - advantage.var() / ((advantage + value).var() + 1e-8)
-        stats |= {"losses/clipfrac": torch.stack(clipfracs).mean(), "charts/learning_rate": agent.optimizer.lr}
-        log.record(step + size, {}, stats)
-    normalizers = {"obs_norm": agent.obs_norm.state_dict(), "return_norm": agent.return_norm.state_dict()}
-    torch.save({"agent": agent.state_dict(), **normalizers}, log.dir / "weights.pt")
-    for env in envs:
-        env.close()
+            if args.anneal_lr:
+                agent.optimizer.lr.fill_(args.learning_rate * (1 - step / args.total_timesteps))
+            stats = _learn(update, data, index, args)
+            log.record(step + size, {}, stats | {"charts/learning_rate": agent.optimizer.lr})
     return agent
 
 
+# -------- That is all of PPO. Below is how it gets fast, then the log and the command line. --------
+
+
+class Optimizer(nn.Module):
+    """AdamW, written out because torch.optim's step() doesn't trace into one graph.
+
+    It sees its parameters as one long vector. Its state is buffers, so the agent saves it.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+    ) -> None:
+        super().__init__()
+        self.params = [p for p in params if p.requires_grad]
+        self.betas = betas
+        self.eps = eps
+        self.weight_decay = weight_decay
+        size = sum(p.numel() for p in self.params)
+        self.m = nn.Buffer(self.params[0].new_zeros(size))  # running mean of the gradient
+        self.v = nn.Buffer(self.m.clone())  # and of its square
+        self.lr = nn.Buffer(self.m.new_tensor(lr))  # to schedule it, call lr.fill_()
+        self.bias1 = nn.Buffer(self.m.new_tensor(0))  # 1 - beta1^t, after t steps
+        self.bias2 = nn.Buffer(self.m.new_tensor(0))  # 1 - beta2^t
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for p in self.params:
+            p.grad = None if set_to_none else torch.zeros_like(p)
+
+    @torch.no_grad()
+    def step(self, max_norm: float = 0.0) -> None:
+        """Follow each parameter's .grad. `max_norm` clips as clip_grad_norm_ does, but faster."""
+        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.params]
+        g = torch.cat([grad.flatten() for grad in grads])
+        if max_norm:
+            g = g * (max_norm / (g.norm() + 1e-6)).clamp(max=1)
+
+        beta1, beta2 = self.betas
+        self.m.lerp_(g, 1 - beta1)
+        self.v.lerp_(g * g, 1 - beta2)
+        self.bias1.mul_(beta1).add_(1 - beta1)
+        self.bias2.mul_(beta2).add_(1 - beta2)
+        rms = (self.v * (1 / self.bias2)).sqrt()
+        step = self.lr / self.bias1 * self.m / (rms + self.eps)
+
+        if self.weight_decay:
+            torch._foreach_mul_(self.params, 1 - self.lr * self.weight_decay)
+        pieces = step.split([p.numel() for p in self.params])
+        torch._foreach_sub_(self.params, [piece.view_as(p) for piece, p in zip(pieces, self.params)])
+
+    def descend(self, loss: Tensor, max_norm: float = 0.0) -> None:
+        """The three usual calls in one. To read or clip the gradients, write them out."""
+        self.zero_grad()
+        loss.backward(inputs=self.params)
+        self.step(max_norm)
+
+
+class _MLP(nn.Sequential):
+    """An nn.Sequential that also takes a NumPy array, and then computes in NumPy."""
+
+    def forward(self, x: Any) -> Any:
+        if not isinstance(x, np.ndarray):
+            return super().forward(x)
+        for layer in self:
+            x = numpy_forward(layer, x)
+        return x
+
+
+def _takes_arrays(method: Any) -> bool:
+    """Whether it still only calls an _MLP and takes an argmax, which reads the same in NumPy.
+
+    Any other name in it, or a keyword argument, is an edit. An edited policy is given tensors.
+    """
+    if not isinstance(method, types.MethodType):
+        return False
+    code = method.__code__
+    stock = code.co_names in [("q", "argmax"), ("actor", "discrete", "argmax"), ("net",)]
+    if not stock or tuple in map(type, code.co_consts):  # keywords are kept in a tuple
+        return False
+    net = getattr(method.__self__, code.co_names[0])
+    if net._forward_hooks or net._forward_pre_hooks or "forward" in vars(net):
+        return False
+    return type(net) is _MLP or _takes_arrays(net.forward)
+
+
 def numpy_forward(net: Any, x: np.ndarray) -> np.ndarray:
-    """net(x), with stock layers in NumPy. Any other module runs in torch, so an edit costs speed but is followed."""
-    kind = None if net._forward_hooks or net._forward_pre_hooks or "forward" in vars(net) else type(net)
-    if kind is nn.Linear and (bias := net._parameters.get("bias")) is not None:
-        weight, bias = _as_numpy(net, net._parameters["weight"].data_ptr(), bias.data_ptr())
+    """net(x) for a layer. Any but a stock one runs in torch, so an edit is slower, and followed."""
+    edited = net._forward_hooks or net._forward_pre_hooks or "forward" in vars(net)
+    kind = None if edited else type(net)
+    if kind is nn.ReLU:
+        return np.maximum(x, 0)
+    if kind is nn.Tanh:
+        return np.tanh(x)
+    params = net._parameters  # net.weight would take as long as the product
+    if kind is nn.Linear and params.get("bias") is not None:
+        weight, bias = _as_numpy(net, params["weight"].data_ptr(), params["bias"].data_ptr())
         return x.dot(weight) + bias
-    if kind is nn.ReLU or kind is nn.Tanh:
-        return np.maximum(x, 0) if kind is nn.ReLU else np.tanh(x)
-    if kind is nn.Sequential:
-        return functools.reduce(lambda x, layer: numpy_forward(layer, x), net, x)
     with torch.no_grad():
         return net(torch.from_numpy(x)).numpy()
 
 
 @functools.lru_cache
 def _as_numpy(layer: nn.Linear, *addresses: int) -> tuple[np.ndarray, np.ndarray]:
-    return layer.weight.detach().numpy().T, layer.bias.detach().numpy()[None]  # live views, until an address changes
+    """Live views of the weights. `addresses` renew them if a tensor is replaced."""
+    return layer.weight.detach().numpy().T, layer.bias.detach().numpy()
 
 
-def speed_up(fn: Any, args: Args, **options: Any) -> Any:
-    """Dynamo traces fn, and traces it again when a module or Python value that it reads has changed."""
+def speed_up(fn: Callable, args: Args, **options: object) -> Callable:
+    """fn as one graph, which --compile compiles and --cudagraphs replays.
+
+    Dynamo, the tracer of torch.compile, traces fn again whenever a module or a Python value that
+    it read has changed. `options` go to the compiler, Inductor.
+    """
     if not args.compile and not args.cudagraphs:
         return fn
-    options |= {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}  # same draws
-    options |= {"size_asserts": False, "cpp.enable_tiling_heuristics": False, "cpp.vec_isa_ok": True}  # SPEED: leaner
-    options |= {"cpp_wrapper": True, "compile_threads": 1} if args.device == "cpu" else {"force_pointwise_cat": True}
-    gc.set_threshold(200_000)  # SPEED: tracing makes objects by the million, and few of them are garbage
 
-    def backend(graph: Any, inputs: list[Any], **_: Any) -> Any:
+    def backend(graph: Any, inputs: list[Tensor]) -> Callable:
         if args.compile:  # SPEED: no Python between ops, and elementwise ops fuse
-            print(f"Compiling {fn.__name__}: up to a minute, or seconds once cached.", flush=True)
-            graph = torch._inductor.compile(graph, inputs, options)
-        return CudaGraph(graph) if args.cudagraphs else graph  # SPEED: one launch replays every kernel
+            graph = _compile(graph, inputs, args, options)
+        if args.cudagraphs:  # SPEED: one launch replays every kernel
+            graph = CudaGraph(graph)
+        return graph
 
-    def call(*inputs: Any) -> Any:
+    whole = _trace_whole(fn, backend)
+    pieces = None
+
+    def call(*inputs: object) -> object:
+        nonlocal pieces
+        if pieces:
+            return pieces(*inputs)
         try:
-            return traced(*inputs)
+            return whole(*inputs)
         except torch._dynamo.exc.FailOnRecompileLimitHit:
-            names = {reason.split()[1] for reason in torch._dynamo.utils.guard_failures[fn.__code__][-8:]}
-            sys.exit(f"error: {' or '.join(sorted(names))} keeps changing. Make it an nn.Buffer, and fill_() it.")
-        except torch._dynamo.exc.Unsupported as error:
-            mend = "Write optimizer.descend(loss) for backward() and step(), and torch.where for an `if` on a tensor."
-            sys.exit(f"error: can't trace `{error.real_stack[-1].line}`\n{mend}")
+            reasons = torch._dynamo.utils.guard_failures[fn.__code__][-8:]  # "0/7: self.beta == 0.4"
+            names = " or ".join({reason.split()[1] for reason in reasons})
+            raise UserError(f"{names} keeps changing. Make it an nn.Buffer, and fill_() it.") from None
+        except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.TorchRuntimeError) as error:
+            advice = _advice(error)
+        out = fn(*inputs)  # tracing ran nothing, so a bug in fn raises its own error here
+        if args.cudagraphs:
+            raise UserError(f"--cudagraphs needs one graph. {advice}")
+        print(f"Going on in several graphs, at about half the speed. {advice}", flush=True)
+        pieces = _trace_in_pieces(fn, backend)
+        return out
 
-    config, internal = torch._dynamo.config, re.compile("__import_torch_dot_|__builtins_dict_|hooks_with_kwargs").search
-    config.trace_autograd_ops, config.skip_nnmodule_hook_guards, config.automatic_dynamic_shapes = True, False, False
-    config.record_runtime_overhead = config.use_lamba_guard_for_object_aliasing = False  # SPEED: less Python per call
-    watch: Any = {"guard_filter_fn": lambda guards: [not internal(g.name) for g in guards]}  # all but torch's insides
-    traced = torch.compile(fn, backend=backend, fullgraph=True, options=watch)
     return call
 
 
+def _trace_whole(fn: Callable, backend: Callable) -> Callable:
+    """torch.compile(fn, fullgraph=True), except that .item() is a break, as it is to a CUDA graph."""
+    gc.set_threshold(200_000)  # SPEED: tracing makes millions of objects, and few are garbage
+    _mend_dynamo()
+    config = torch._dynamo.config
+    config.trace_autograd_ops = True  # lets backward() into the graph
+    config.skip_nnmodule_hook_guards = False  # notices a hook that is added later
+    config.automatic_dynamic_shapes = False  # a changed number gets its own graph
+    config.fail_on_recompile_limit_hit = True  # and never, without a word, eager code
+    config.record_runtime_overhead = False  # SPEED: no profiler marks at each call
+    config.use_lamba_guard_for_object_aliasing = False  # SPEED: those checks in C++, not Python
+
+    def keep(guards: Sequence) -> list[bool]:  # SPEED: check all that fn read but torch's own insides
+        insides = "__import_torch_dot_|__builtins_dict_|hooks_with_kwargs"
+        return [not re.search(insides, guard.name) for guard in guards]
+
+    return torch._dynamo.optimize(backend, error_on_graph_break=True, guard_filter_fn=keep)(fn)
+
+
+@functools.cache
+def _mend_dynamo() -> None:
+    """Dynamo has one object for None, which tracing a .grad of None overwrites. Hand it a copy."""
+    tensor: Any = torch._dynamo.variables.TensorVariable
+    read_grad = tensor.method_attr_grad
+    tensor.method_attr_grad = lambda *inputs: copy.copy(read_grad(*inputs))
+
+
+def _trace_in_pieces(fn: Callable, backend: Callable) -> Callable:
+    """torch.compile(fn), with a graph between each break and the next."""
+    agent = getattr(fn, "__self__", fn)
+    for part in vars(agent).values():
+        if isinstance(part, torch.optim.Optimizer):  # compiled, it would recompile at each new rate
+            part.step = torch.compiler.disable(part.step)
+    # A traced backward() would silently miss the parameters that an earlier graph used.
+    untraced_backward = torch._dynamo.config.patch(trace_autograd_ops=False, fail_on_recompile_limit_hit=False)
+    return untraced_backward(torch.compile(fn, backend=backend))
+
+
+def _advice(error: Any) -> str:
+    """The line that broke the graph, Dynamo's reason, and the mend."""
+    frames = [frame for frame in error.real_stack if torch.__path__[0] not in frame.filename]
+    reason = str(error).splitlines()[0]
+    return (
+        f"Line {frames[-1].lineno}, `{frames[-1].line}`, needs Python ({reason}). For full speed, use "
+        "Optimizer for torch.optim, torch.where for an `if`, and the statistics for print or .item()."
+    )
+
+
+def _compile(graph: Any, inputs: list[Tensor], args: Args, options: dict) -> Callable:
+    """Dynamo's graph, as Inductor's kernels."""
+    ops = len(graph.graph.nodes)
+    print(f"Compiling {ops} ops: up to a minute for 500, or seconds once cached.", flush=True)
+    if ops > 1000:
+        print("A Python loop is unrolled, turn by turn. Write it as tensor ops if you can.", flush=True)
+    if getattr(args, "fuse_thin", True):  # a flag in the full scripts
+        _rewrite_linears(graph.graph)
+        graph.recompile()
+    on_cpu = args.device == "cpu"
+    options = options | {
+        # The baseline's noise: torch's own generator, called in the written order.
+        "fallback_random": True,
+        "reorder_for_locality": False,
+        "reorder_for_peak_memory": False,
+        # SPEED, all the rest.
+        "pattern_matcher": False,  # it would undo _rewrite_linears
+        "size_asserts": False,  # Dynamo has checked the shapes
+        "cpp.enable_tiling_heuristics": False,  # always vectorise
+        "cpp.vec_isa_ok": True,  # build no test programs to probe the CPU
+        "cpp.threads": args.num_threads,  # so that the cache keeps kernels for each count
+        "compile_threads": 1,  # a pool of compilers takes longer to start than it saves
+        "cpp_wrapper": on_cpu,  # call the kernels from C++
+        "force_pointwise_cat": not on_cpu,  # fuse cat into its neighbours
+    }
+    return torch._inductor.compile(graph, inputs, options)
+
+
+def _rewrite_linears(graph: torch.fx.Graph) -> None:
+    """SPEED: the bias fuses into the next kernel, and so does all of a layer too thin for a matmul."""
+
+    def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        side = len(weight) if x.is_cpu else min(weight.shape)  # weight is [out, in]
+        out = (x.unsqueeze(-2) * weight).sum(-1) if side < 8 else x @ weight.T
+        return out if bias is None else out + bias
+
+    for node in graph.find_nodes(op="call_function", target=nn.functional.linear):
+        node.target = linear
+
+
 class CudaGraph:
-    # Runs a call as the warm-up, captures it, and replays it until a tensor is replaced. Outputs are overwritten.
-    def __init__(self, fn: Any) -> None:
-        self.fn, self.stream, self.addresses, self.misses = fn, torch.cuda.Stream(), [-1], 0
+    """Records fn's kernels once, then replays them with one launch.
+
+    A replay reads the recorded addresses and overwrites the last output.
+    """
+
+    def __init__(self, fn: Callable) -> None:
+        self.fn = fn
+        self.stream = torch.cuda.Stream()
+        self.addresses = [-1]  # of the recorded inputs; this matches no call
+        self.misses = 0  # calls in a row that had to record
+        warnings.filterwarnings("error", "The CUDA Graph is empty")  # replaying it would train nothing
 
     def __call__(self, *tensors: Tensor) -> Any:
-        if (addresses := [x.data_ptr() for x in tensors]) == self.addresses:
+        """Replay, or record again if a tensor has moved."""
+        addresses = [x.data_ptr() for x in tensors]
+        if addresses == self.addresses:
             self.graph.replay()
             self.misses = 0
             return self.out
-        if self.misses == 8 or len({x.device for x in tensors}) > 1:
-            sys.exit("error: a tensor is on the CPU, or is replaced at every call. Make it an nn.Buffer, and copy_().")
+        if len({x.device for x in tensors}) > 1:
+            raise UserError("A tensor isn't on --device. Make it an nn.Buffer.")
+        if self.misses == 8:
+            raise UserError("A tensor is replaced at every call. Keep one, and copy_() into it.")
+
         self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
+        with torch.cuda.stream(self.stream):  # this call's real work, and the warm-up
             out = self.fn(*tensors)
-        self.graph, self.addresses, self.misses = torch.cuda.CUDAGraph(), addresses, self.misses + 1
-        with torch.cuda.graph(self.graph, stream=self.stream):  # waits for the warm-up, and runs no kernel
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph, stream=self.stream):  # records, and runs no kernel
             self.out = self.fn(*tensors)
+        self.addresses = addresses
+        self.misses += 1
         return out
 
 
-class Log:
-    def __init__(self, args: Args) -> None:
-        self.args, self.began, self.last, self.returns = args, time.time(), (0, time.time()), list[float]()
-        config = vars(args) | {"exp_name": Path(__file__).stem}
-        self.dir = Path(args.run_dir or f"runs/{args.env_id}__{config['exp_name']}__{args.seed}__{self.began}")
-        if any((self.dir / name).exists() for name in ("config.json", "metrics.jsonl", "script.py", "weights.pt")):
-            sys.exit(f"error: {self.dir} already holds a run. Choose another --run-dir.")
+def tune_cpu(args: Args) -> None:
+    """Settings for the whole process."""
+    torch.set_num_threads(args.num_threads)
+    threadpoolctl.threadpool_limits(args.num_threads)  # NumPy's BLAS has threads of its own
+    wide = max(args.hidden_sizes, default=0) >= 256
+    if wide and args.device == "cpu" and args.num_threads == 1:
+        print("Networks this wide train faster on two cores. If one is spare, add --num-threads 2.")
+    # SPEED: glibc gives freed memory back to the kernel, and the next update faults it in again.
+    # Once it has freed a block this big, it keeps the smaller ones.
+    np.empty(30_000_000, np.uint8)
+
+
+def _set_up(args: Args) -> None:
+    """Check that this machine can do the run, and seed it."""
+    with _explain(f"Can't use --device {args.device}", "Use --device cpu."):
+        device = torch.zeros(1, device=args.device).device
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # streams and graphs belong to the current device
+    elif args.cudagraphs:
+        raise UserError("--cudagraphs needs a CUDA GPU. Add --device cuda, or drop --cudagraphs.")
+    if args.compile:
+        from torch._inductor.cpp_builder import get_cpp_compiler  # private; compiling would ask it later
+
+        with _explain("Can't compile", "Install g++, or drop --compile."):
+            get_cpp_compiler()
+    if args.compile or args.cudagraphs:
+        torch.compiler.reset()  # earlier runs in this process would count as recompiles
+    tune_cpu(args)
+    random.seed(args.seed)
+    np.random.seed(args.seed)
+    torch.manual_seed(args.seed)
+
+
+class _Adapter(gym.Wrapper):
+    """Gives flat float32 observations, float rewards, and info["episode"] at an episode's end."""
+
+    def __init__(self, env: gym.Env) -> None:
+        space = env.observation_space
+        spaces = {"observation_space": str(space), "action_space": str(env.action_space)}
+        with _explain("Observations need a fixed size", "Add a TransformObservation to make_env."):
+            size = gym.spaces.flatdim(space)
+        if not isinstance(space, gym.spaces.Box) or space.shape != (size,):
+            env = gym.wrappers.FlattenObservation(env)
+        super().__init__(env)
+        self.metadata = env.metadata | {"spaces": spaces}  # for the run's record
+
+    def reset(self, **kwargs: Any) -> tuple:
+        self.total = 0.0
+        self.length = 0
+        obs, info = self.env.reset(**kwargs)
+        return np.array(obs, np.float32), info  # a copy, as some envs reuse their array
+
+    def step(self, action: object) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs = np.array(obs, np.float32)
+        reward = np.asarray(reward, float).item()  # some envs give an array of one
+        if not math.isfinite(reward + obs.dot(obs)):
+            raise UserError("The env gave a NaN or infinite reward or observation. Fix the env.")
+        self.total += reward
+        self.length += 1
+
+        info = dict(info)
+        own = info.pop("episode", None)  # a RecordEpisodeStatistics inside the env knows best
+        if terminated or truncated:
+            recorded = isinstance(own, dict) and own.keys() >= {"r", "l"}
+            info["episode"] = own if recorded else {"r": self.total, "l": self.length}
+        return obs, reward, terminated, truncated, info
+
+
+_FILE = Path(globals().get("__file__", "notebook"))
+_SOURCE = _FILE.read_bytes() if _FILE.is_file() else b""  # now, as the file may be edited during a run
+
+
+class Log(contextlib.ExitStack):
+    """The run's folder, its progress line, and wandb under --track.
+
+    However its `with` block ends, it saves `parts`: the agent, and all else with a state_dict().
+    """
+
+    def __init__(self, args: Args, env: Any = None, **parts: Any) -> None:
+        super().__init__()
+        self.args = args
+        self.parts = parts
+        self.began = time.time()
+        self.step = 0  # env steps that the weights have seen
+        self.last = (0, self.began)  # the step and time of the last progress line
+        self.returns: list[float] = []  # of the last 20 episodes
+
+        name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{_FILE.stem}__{args.seed}__{self.began}")
+        self.dir = Path(args.run_dir or f"runs/{name}")
+        for file in ("config.json", "metrics.jsonl", "script.py", "weights.pt"):
+            if (self.dir / file).exists():
+                raise UserError(f"{self.dir} already holds a run. Choose another --run-dir.")
         self.dir.mkdir(parents=True, exist_ok=True)
+        config = vars(args) | {"exp_name": _FILE.stem, "modules": _sibling_modules()}
+        if env:
+            config |= env.metadata.get("spaces", {})
+        if "NormalizeObservation" in str(env):
+            print("NormalizeObservation's statistics won't be saved. Keep them in the Agent, as buffers.")
         if args.track:
             import wandb
 
-            self.wandb = wandb.init(project="briskrl", name=self.dir.name, config=config, dir=self.dir, save_code=True)
-        self.file = (self.dir / "metrics.jsonl").open("x", buffering=1)
-        (self.dir / "config.json").write_text(json.dumps(config, indent=1))
-        (self.dir / "script.py").write_bytes(Path(__file__).read_bytes())
-        if args.compile and args.device.startswith("cuda") and not args.cudagraphs:
-            print("Add --cudagraphs to launch each update's kernels at once.")
+            project = os.environ.get("WANDB_PROJECT", "briskrl")
+            self.wandb = wandb.init(project=project, name=self.dir.name, config=config, dir=self.dir)
+            self.push(lambda _, error, __: self.wandb.finish(exit_code=int(error is not None)))
+            Path(self.wandb.dir, "script.py").write_bytes(_SOURCE)  # wandb uploads that folder
+        self.file = self.enter_context((self.dir / "metrics.jsonl").open("x", buffering=1))
+        (self.dir / "config.json").write_text(json.dumps(config, indent=1, default=repr))
+        (self.dir / "script.py").write_bytes(_SOURCE)
 
-    def write(self, step: int, row: dict[str, Any]) -> None:
-        row = {"global_step": step, "charts/wall_time": time.time() - self.began} | {k: float(row[k]) for k in row}
-        print(json.dumps(row), file=self.file)
+        self.callback(self._save, self.dir / "weights.pt")
+        with contextlib.suppress(ValueError):  # only the main thread may handle a signal
+            previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # and so save
+            self.callback(signal.signal, signal.SIGTERM, previous)
+
+    def write(self, step: int, row: dict) -> None:
+        """Add one row to metrics.jsonl. A tensor becomes a number, or a list."""
+        row = {"global_step": step, "charts/wall_time": time.time() - self.began} | row
+        with _explain(f"The loss is NaN or infinite by step {step}", "Lower the learning rate."):
+            line = json.dumps(row, allow_nan=False, default=lambda x: x.squeeze().tolist())
+        print(line, file=self.file)
         if self.args.track:
-            self.wandb.log(row, step=step)
+            self.wandb.log(json.loads(line), step=step)
 
-    def record(self, step: int, info: dict[str, Any], stats: dict[str, Any] | None = None) -> None:
+    def record(self, step: int, info: dict, stats: dict | None = None) -> None:
+        """Log the episode if it has just ended. With `stats`, also log and save whatever is due."""
         if episode := info.get("episode"):
             self.returns = [*self.returns[-19:], episode["r"]]
             self.write(step, {"charts/episodic_return": episode["r"], "charts/episodic_length": episode["l"]})
-        if stats is not None and (step >= self.args.total_timesteps or step - self.last[0] >= self.args.log_every > 0):
-            if not np.isfinite([float(value) for value in stats.values()]).all():
-                sys.exit(f"error: the loss is NaN or infinite by step {step}. Check the env, or lower the rate.")
-            sps, self.last = (step - self.last[0]) / (time.time() - self.last[1]), (step, time.time())
-            self.write(step, stats | {"charts/SPS": sps})
-            recent, left = np.mean(self.returns or np.nan), max(self.args.total_timesteps - step, 0) / sps
-            print(f"step {step}  {sps:.0f} steps/s  return {recent:.1f}  {left:.0f} s left", flush=True)
+        if stats is None:
+            return
+        before = self.step
+        self.step = step
+        if 0 < self.args.log_every <= step - self.last[0] or step >= self.args.total_timesteps:
+            self._report(step, stats)
+        every = self.args.save_every
+        if every and step // every > before // every:
+            self._save(self.dir / f"snapshots/{step}.pt")
+
+    def _report(self, step: int, stats: dict) -> None:
+        last_step, last_time = self.last
+        sps = (step - last_step) / (time.time() - last_time)
+        self.last = (step, time.time())
+        self.write(step, stats | {"charts/SPS": sps})
+        recent = np.mean(self.returns or math.nan)
+        left = max(self.args.total_timesteps - step, 0) / sps
+        print(f"step {step}  {sps:.0f} steps/s  return {recent:.1f}  {left:.0f} s left", flush=True)
+
+    def _save(self, path: Path) -> None:
+        agent = self.parts["agent"]
+        agent.run_dir = self.dir
+        agent.recent_return = np.mean(self.returns or math.nan)
+        if any(p.isnan().any() for p in agent.parameters()):
+            raise UserError(f"The weights are NaN by step {self.step}. Lower the learning rate.")
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        path.parent.mkdir(exist_ok=True)
+        torch.save(state | {"global_step": self.step}, path)
+        print(f"Saved {path}")
+
+
+def _sibling_modules() -> dict[str, int]:
+    """A checksum of each imported file beside this one, so that loading the run can notice an edit."""
+    files = _FILE.parent.glob("*.py")
+    return {file.stem: zlib.crc32(file.read_bytes()) for file in files if file.stem in sys.modules}
+
+
+class UserError(SystemExit, Exception):
+    """A cause and its mend. `except Exception` catches it, and uncaught it is just that one line."""
+
+
+@contextlib.contextmanager
+def _explain(problem: str, mend: str) -> Iterator[None]:
+    """Turn any error in the block into a UserError."""
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"{problem} ({cause or repr(error)}). {mend}") from error
+
+
+def _require(args: Args, low: float, high: float, names: str) -> None:
+    """Refuse a number outside [low, high] in any of these flags."""
+    for name in names.split():
+        for value in np.ravel(getattr(args, name, None)):
+            if value is not None and not low <= value <= high:
+                flag = name.replace("_", "-")
+                raise UserError(f"--{flag} is {value}. Choose a value from {low} to {high:.10g}.")
+
+
+def _whole_number(word: str) -> int:
+    if not float(word).is_integer():
+        raise ValueError(f"{word} isn't a whole number")
+    return int(float(word))
+
+
+def parse_args(argv: list[str]) -> Args:
+    """tyro's parser, taught to read an int such as 1e6, and a dict as JSON."""
+
+    def spec(metavar: str, read: Callable) -> Any:
+        return tyro.constructors.PrimitiveConstructorSpec(
+            nargs=1,
+            metavar=metavar,
+            instance_from_str=lambda words: read(*words),
+            is_instance=lambda value: value is not None,
+            str_from_instance=lambda value: [str(value)],
+        )
+
+    specs = {int: spec("INT", _whole_number), dict: spec("JSON", json.loads)}
+    registry = tyro.constructors.ConstructorRegistry()
+    registry.primitive_rule(lambda info: specs.get(info.type))
+    return tyro.cli(Args, args=argv, description=__doc__, config=[tyro.conf.DisallowNone], registry=registry)
 
 
 if __name__ == "__main__":
-    argv = [re.sub(r"(?<![^=])[\d.]+e\d+$", lambda n: f"{float(n[0]):.0f}", word) for word in sys.argv[1:]]  # 1e6
-    train(tyro.cli(Args, args=argv, description=__doc__, config=(tyro.conf.DisallowNone,)))
+    try:
+        train(parse_args(sys.argv[1:]))
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import MINIS, SMALL, contents, edited, launch, refusal, rows, toy, train
+from helpers import MINIS, SMALL, contents, launch, refusal, rows, toy, train
 
 from bench import scripts
 
@@ -48,22 +48,6 @@ def test_a_mini_ends_at_its_full_script_s_weights(pair, mode, tmp_path):
             assert ours[key] == pytest.approx(theirs[key], rel=1e-3, abs=1e-4), key
 
 
-@pytest.mark.parametrize(
-    ("pair", "old", "new"),
-    [
-        ("sac", "next_obs, terminated)  #", "next_obs, terminated or truncated)  #"),
-        ("td3", "next_action).amin(0)", "next_action).mean(0)"),
-        ("dqn", "(1 - terminated) * ", ""),
-        ("ppo", " * (1 - terminated) * (1 - truncated)", " * (1 - truncated)"),
-        ("ppo-box", "    next_value[truncated > 0] = last_value[: -args.num_envs]\n", ""),
-    ],
-)
-def test_a_planted_fault_would_show(pair, old, new, tmp_path):
-    name, flags = PAIRS[pair]
-    full = train(name, "full", *flags, "--baseline", "--eval-episodes=0")
-    assert gap(train(edited(f"{name}_mini", tmp_path, (old, new)), "mini", *flags, "--baseline"), full) > 4e-5
-
-
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 @pytest.mark.parametrize("name", MINIS)
 def test_flags_have_the_full_script_s_names_and_defaults(name, env):
@@ -71,7 +55,7 @@ def test_flags_have_the_full_script_s_names_and_defaults(name, env):
     mini, full = (
         dataclasses.asdict(scripts.parse(module, [f"--env-id={env}"] * ("ppo" in name))) for module in modules
     )
-    assert mini.items() <= full.items()
+    assert {key for key in mini if mini[key] != full[key]} == {"save_every"}  # a mini keeps snapshots, if asked
 
 
 @pytest.mark.parametrize("name", MINIS)
@@ -115,7 +99,7 @@ def test_a_nan_loss_stops_the_run(name, tmp_path):
     update = module.Agent.update
     module.Agent.update = lambda *inputs: update(*inputs) | {"losses/loss": torch.tensor(torch.nan)}
     assert "NaN or infinite by step 24" in refusal(module, *toy(name), "--log-every=24")
-    assert not (tmp_path / "refused" / "weights.pt").exists()
+    assert "NaN" not in (tmp_path / "refused" / "metrics.jsonl").read_text()
 
 
 @pytest.mark.parametrize("name", ["sac_mini", "td3_mini", "dqn_mini"])

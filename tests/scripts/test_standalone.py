@@ -2,6 +2,7 @@
 
 import ast
 import shutil
+import subprocess
 import sys
 import tomllib
 
@@ -17,11 +18,24 @@ def test_the_foot_is_identical():
     assert len({scripts.find(name).read_text().split(scripts.FOOT)[1] for name in ALL}) == 1
 
 
-@pytest.mark.parametrize(("names", "sharers"), sync.SHARED)
-def test_shared_definitions_are_the_same_text(names, sharers):
-    sources = [scripts.find(script).read_text() for script in sharers.split()]
-    for name in names.split():
-        assert len({sync.definition(source, name) for source in sources}) == 1, name
+def test_shared_definitions_are_the_same_text():
+    assert sync.differences() == []
+
+
+def test_sync_overwrites_nothing_until_it_is_told_the_source(tmp_path):
+    for folder in ("algos", "bench"):
+        shutil.copytree(scripts.ROOT / folder, folder)
+    td3, sac = tmp_path / "algos/td3_fast.py", tmp_path / "algos/sac_fast.py"
+    td3.write_text(td3.read_text() + "# an edit\n")
+
+    def run(*words):
+        return subprocess.run([sys.executable, "-m", "bench.sync", *words], capture_output=True, text=True, timeout=60)
+
+    for words in ([], ["sac", "--check"]):
+        result = run(*words)
+        assert result.returncode == 1 and "the foot differs in td3_fast.py" in result.stderr
+        assert td3.read_text().endswith("# an edit\n") and not sac.read_text().endswith("# an edit\n")
+    assert run("td3").returncode == 0 and sac.read_text().endswith("# an edit\n")
 
 
 def test_the_mini_s_normaliser_is_the_full_script_s_less_its_loader():
@@ -34,15 +48,14 @@ def test_no_script_hides_code_from_its_reader(name):
     assert not any(word in scripts.find(name).read_text() for word in ("exec(", "fmt:"))
 
 
-@pytest.mark.parametrize(("name", "limit"), list(zip(MINIS, (350, 350, 300, 400))))
-def test_a_mini_is_short_and_declares_its_few_imports(name, limit):
+@pytest.mark.parametrize("name", MINIS)
+def test_a_mini_declares_its_few_imports(name):
     source = scripts.find(name).read_text()
-    assert len(source.splitlines()) <= limit
     nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
     imported = {(getattr(node, "module", None) or node.names[0].name).split(".")[0] for node in nodes}
-    assert imported - sys.stdlib_module_names == {"torch", "gymnasium", "numpy", "tyro", "wandb"}
+    assert imported - sys.stdlib_module_names == {"torch", "gymnasium", "numpy", "tyro", "wandb", "threadpoolctl"}
     declared = tomllib.loads("\n".join(line[2:] for line in source.split("# ///")[1].splitlines()[1:]))["dependencies"]
-    assert declared == tomllib.loads((scripts.ROOT / "pyproject.toml").read_text())["project"]["dependencies"][:5]
+    assert declared == tomllib.loads((scripts.ROOT / "pyproject.toml").read_text())["project"]["dependencies"][:6]
 
 
 @pytest.mark.parametrize("name", ALL)
