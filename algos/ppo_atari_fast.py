@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "torch>=2.11", "gymnasium>=1.1", "numpy>=2", "tyro>=1", "wandb>=0.32", "tqdm", "filelock", "threadpoolctl",
+#     "torch>=2.11", "gymnasium>=1.1", "numpy>=2", "tyro>=1", "wandb>=0.32", "threadpoolctl", "tqdm", "filelock",
 #     "cloudpickle", "ale-py>=0.12", "opencv-python-headless",
 # ]
 # ///
@@ -31,17 +31,18 @@ import os
 import random
 import re
 import shlex
-import shutil
 import signal
 import sys
 import sysconfig
 import tempfile
 import threading
 import time
+import warnings
 import zipfile
+import zlib
 from ast import literal_eval
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, get_type_hints
 from unittest import mock
@@ -96,7 +97,7 @@ class Args:
     lean_envs: bool | None = None  # step the envs without the vector env's bookkeeping; on unless --baseline
     keep_heap: bool | None = None  # stop glibc from handing freed memory back; on unless --baseline
     onednn: bool | None = None  # matmuls in oneDNN; on for all but small networks on AMD CPUs with AVX-512
-    fuse_thin: bool | None = None  # compile thin matmuls as loops; on with --compile on a GPU, or where --onednn is
+    fuse_thin: bool | None = None  # fuse biases and thin layers into their neighbours; on with --compile
     numpy_policy: bool | None = None  # act through NumPy; on with --compile on a CPU
     compile: bool = False  # each gradient step as one torch.compile graph
     cudagraphs: bool = False  # capture and replay the update and the policy
@@ -117,12 +118,14 @@ class Args:
     capture_video: bool = False  # film the first episode of each evaluation
     track: bool = False  # log to wandb
     exp_name: str = _FILE.stem  # part of the run's name
-    wandb_project_name: str = "briskrl"  # wandb project
+    wandb_project_name: str = "briskrl"  # wandb project; $WANDB_PROJECT replaces this default
     wandb_entity: str | None = None  # wandb team or user
     wandb_group: str | None = None  # wandb group; one per env, script and mode by default
 
     def __post_init__(self) -> None:
-        settle(self)
+        settle(self, counts="num_steps num_minibatches update_epochs", fractions="gae_lambda")
+        _require(self, 0, 1e15, "learning_rate clip_coef ent_coef vf_coef max_grad_norm target_kl")
+        _require(self, 1, 1000, "frame_stack")
         if (size := self.num_envs * self.num_steps) % self.num_minibatches or size < 2 * self.num_minibatches:
             raise UserError(f"--num-minibatches must split the rollout's {size} steps into equal parts of 2 or more.")
 
@@ -222,15 +225,19 @@ class AtariRules:
         return np.sign(reward) if self.on and self.args.clip_reward else reward, terminated
 
 
-def action_units(box: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The centre and radius that map a unit Gaussian onto a Box. Bounds near [-1, 1], or infinite, need no scaling."""
+def action_units(box: gym.spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and radius that map a unit Gaussian onto a Box."""
     low, high = np.array([box.low, box.high], float).clip(-1e30, 1e30)
-    centre, radius = (high + low) / 2, (high - low) / 2
-    unscaled = (radius > 1e18) | ((abs(centre) <= 0.5) & (radius >= 0.25) & (radius <= 3))
-    return np.where(unscaled, np.clip(0, low, high), centre), np.where(unscaled, 1, radius)
+    centre = (high + low) / 2
+    radius = (high - low) / 2
+    near_unit = (abs(centre) <= 0.5) & (radius >= 0.25) & (radius <= 3)
+    unscaled = near_unit | (radius > 1e18)  # such bounds only clip, as in CleanRL
+    centre = np.where(unscaled, np.clip(0, low, high), centre)
+    return centre, np.where(unscaled, 1, radius)
 
 
 def linear(n_in: int, n_out: int, gain: float = math.sqrt(2)) -> nn.Linear:
+    """A layer with orthogonal weights and no offset."""
     layer = nn.Linear(n_in, n_out)
     nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
@@ -340,25 +347,61 @@ class Critic(nn.Module):
 
 
 class Optimizer(nn.Module):
-    # AdamW, written out because backward() and torch.optim's step() don't compile into one graph.
-    def __init__(self, params: Any, lr: float, betas: Any = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 0):
-        super().__init__()
-        self.params = [p for p in params if p.requires_grad]  # the rule sees them as one long vector
-        self.betas, self.eps, self.weight_decay = betas, eps, weight_decay
-        self.m, self.v = (nn.Buffer(self.params[0].new_zeros(sum(p.numel() for p in self.params))) for _ in range(2))
-        self.lr, self.bias1, self.bias2 = (nn.Buffer(self.m.new_tensor(x)) for x in (lr, 0, 0))
+    """AdamW, written out because torch.optim's step() doesn't trace into one graph.
 
-    def descend(self, loss: Tensor, max_norm: float = 0.0) -> None:
-        g = torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, self.params, materialize_grads=True)])
+    It sees its parameters as one long vector. Its state is buffers, so the agent saves it.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+    ) -> None:
+        super().__init__()
+        self.params = [p for p in params if p.requires_grad]
+        self.betas = betas
+        self.eps = eps
+        self.weight_decay = weight_decay
+        size = sum(p.numel() for p in self.params)
+        self.m = nn.Buffer(self.params[0].new_zeros(size))  # running mean of the gradient
+        self.v = nn.Buffer(self.m.clone())  # and of its square
+        self.lr = nn.Buffer(self.m.new_tensor(lr))  # to schedule it, call lr.fill_()
+        self.bias1 = nn.Buffer(self.m.new_tensor(0))  # 1 - beta1^t, after t steps
+        self.bias2 = nn.Buffer(self.m.new_tensor(0))  # 1 - beta2^t
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for p in self.params:
+            p.grad = None if set_to_none else torch.zeros_like(p)
+
+    @torch.no_grad()
+    def step(self, max_norm: float = 0.0) -> None:
+        """Follow each parameter's .grad. `max_norm` clips as clip_grad_norm_ does, but faster."""
+        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.params]
+        g = torch.cat([grad.flatten() for grad in grads])
         if max_norm:
             g = g * (max_norm / (g.norm() + 1e-6)).clamp(max=1)
+
         beta1, beta2 = self.betas
-        m, v = self.m.lerp_(g, 1 - beta1), self.v.lerp_(g * g, 1 - beta2)
-        bias1, bias2 = self.bias1.mul_(beta1).add_(1 - beta1), self.bias2.mul_(beta2).add_(1 - beta2)  # 1 - beta^t
-        steps = (self.lr / bias1 * m / ((v * (1 / bias2)).sqrt() + self.eps)).split([p.numel() for p in self.params])
-        with torch.no_grad():
+        self.m.lerp_(g, 1 - beta1)
+        self.v.lerp_(g * g, 1 - beta2)
+        self.bias1.mul_(beta1).add_(1 - beta1)
+        self.bias2.mul_(beta2).add_(1 - beta2)
+        rms = (self.v * (1 / self.bias2)).sqrt()
+        step = self.lr / self.bias1 * self.m / (rms + self.eps)
+
+        if self.weight_decay:
             torch._foreach_mul_(self.params, 1 - self.lr * self.weight_decay)
-            torch._foreach_sub_(self.params, [step.view_as(p) for step, p in zip(steps, self.params)])
+        pieces = step.split([p.numel() for p in self.params])
+        torch._foreach_sub_(self.params, [piece.view_as(p) for piece, p in zip(pieces, self.params)])
+
+    def descend(self, loss: Tensor, max_norm: float = 0.0) -> None:
+        """The three usual calls in one. To read or clip the gradients, write them out."""
+        self.zero_grad()
+        loss.backward(inputs=self.params)
+        self.step(max_norm)
 
 
 class Agent(nn.Module):
@@ -370,6 +413,7 @@ class Agent(nn.Module):
         self.critic = Critic(args, args.hidden_sizes[-1])
         self.return_norm = Normalizer(1, args.norm_reward)
         self.optimizer = Adam(args, self.parameters(), args.learning_rate, eps=1e-5, max_norm=args.max_grad_norm)
+        self.register_load_state_dict_pre_hook(_upgrade_format_1)
 
     def forward(self, obs: Tensor) -> tuple[Categorical | Gaussian, Tensor]:
         features = self.trunk(obs)
@@ -404,7 +448,11 @@ class Agent(nn.Module):
 
     def update(self, data: Batch, index: Tensor) -> Stats:
         """One gradient step. --compile makes all of it one graph."""
-        return self.optimizer.minimize(*self.loss(Batch(*[field[index] for field in data])))
+        loss, stats = self.loss(Batch(*[field[index] for field in data]))
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()  # which clips to --max-grad-norm
+        return _detached(stats)
 
 
 def discounted(x: np.ndarray, decay: np.ndarray, carry: Any = 0.0) -> np.ndarray:
@@ -424,29 +472,36 @@ class Normalizer:
     """A running mean and variance (Welford), in float64 on the host."""
 
     def __init__(self, size: int, on: bool) -> None:
-        self.on, self.count, self.mean, self.squares = on, 0, np.zeros((1, size)), np.full((1, size), 1e-4)
+        self.on = on
+        self.count = 0
+        self.mean = np.zeros((1, size))
+        self.squares = np.full((1, size), 1e-4)  # summed squared deviations
 
     def std(self) -> np.ndarray:
         return np.sqrt(self.squares / (self.count or 1e-4) + 1e-8)
 
     def scale(self, x: np.ndarray, learn: bool = False) -> np.ndarray:
-        """Standardise x [N, size], after adding it to the statistics if `learn`."""
+        """Standardise x [N, size] into [-10, 10], after adding it to the statistics if `learn`."""
         if not self.on:
             return x
         centred = x - self.mean
-        if learn:
+        if learn:  # np.add.reduce is sum() without its Python
             self.count += len(x)
             shift = np.add.reduce(centred, keepdims=True) / self.count
-            before, centred = centred, centred - shift
             self.mean += shift
-            self.squares += np.add.reduce(before * centred, keepdims=True)
-        return np.minimum(np.maximum(centred / self.std(), -10.0), 10.0).astype(np.float32)
+            recentred = centred - shift
+            self.squares += np.add.reduce(centred * recentred, keepdims=True)
+            centred = recentred
+        scaled = centred / self.std()
+        return np.minimum(np.maximum(scaled, -10.0), 10.0).astype(np.float32)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {"count": self.count, "mean": torch.tensor(self.mean), "squares": torch.tensor(self.squares)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.count, self.mean[:], self.squares[:] = state["count"], state["mean"].numpy(), state["squares"].numpy()
+        self.count = state["count"]
+        self.mean[:] = state["mean"].numpy()
+        self.squares[:] = state["squares"].numpy()
 
 
 class Batch(NamedTuple):
@@ -511,7 +566,18 @@ class Rollout:
             getattr(self.data, name).copy_(torch.from_numpy(np.ascontiguousarray(array)).flatten(0, 1))
 
 
+def _keep_action_units(args: Args) -> None:
+    """--rescale-actions is on unless given, or unless the weights come from a run that lacked it."""
+    if args.rescale_actions is None:
+        old = read_config(Path(str(args.run_dir))) if args.resume else {}
+        if args.init_from and not old:
+            old = read_config(Path(args.init_from))
+        format_1 = "mode" in old and "rescale_actions" not in old  # a mini records neither, and rescales
+        args.rescale_actions = old.get("rescale_actions", not format_1)
+
+
 def train(args: Args) -> Agent:
+    _keep_action_units(args)
     with Run(args) as run:
         agent = Agent(args, run.envs.obs_space, run.envs.action_space).to(args.device)
         rollout, update = Rollout(args, agent, run.envs), fast_update(agent.update, args)
@@ -541,19 +607,23 @@ def train(args: Args) -> Agent:
 
 
 class Adam(Optimizer):
-    """The Optimizer above, with a fixed clipping norm, a step count, and a way to pass statistics through."""
+    """The Optimizer above, with a step count and a fixed clipping norm."""
 
     def __init__(
         self, args: Args, params: Iterable[Tensor], lr: float, eps: float = 1e-8, max_norm: float = 0.0, **more: Any
     ) -> None:
         super().__init__(params, lr, eps=eps, **more)
-        self.args, self.max_norm, self.t = args, max_norm, nn.Buffer(torch.tensor(0, device=self.lr.device))
+        self.args = args
+        self.max_norm = max_norm
+        self.t = nn.Buffer(self.bias1.long())  # 0
+
+    def step(self, max_norm: float | None = None) -> None:
+        self.t.add_(1)
+        super().step(self.max_norm if max_norm is None else max_norm)
 
     def minimize(self, loss: Tensor, stats: Stats) -> Stats:
-        self.t.add_(1)
-        with torch.autocast(loss.device.type, enabled=False):  # --bf16 is for the forward pass
-            self.descend(loss, self.max_norm)
-        return {name: value.detach() for name, value in stats.items()}
+        self.descend(loss, self.max_norm)
+        return _detached(stats)
 
     def set_lr(self, lr: float) -> None:
         self.lr.fill_(lr)
@@ -561,287 +631,347 @@ class Adam(Optimizer):
     @functools.cached_property
     def eager(self) -> torch.optim.Adam:
         """torch's Adam on the same rate and moments, for its schedulers. Training never steps it."""
-        adam, sizes = torch.optim.Adam(self.params, self.lr, self.betas, self.eps), [p.numel() for p in self.params]
+        adam = torch.optim.Adam(self.params, self.lr, self.betas, self.eps)
+        sizes = [p.numel() for p in self.params]
         for p, m, v in zip(self.params, self.m.split(sizes), self.v.split(sizes)):
             adam.state[p] = {"step": self.t.float().cpu(), "exp_avg": m.view_as(p), "exp_avg_sq": v.view_as(p)}
         return adam
 
 
-def fast_update(fn: Callable[..., Any], args: Args, **options: Any) -> Callable[..., Any]:
-    if args.fuse_thin:  # SPEED: to multiply a few rows or columns, a fused loop beats a library call
-        options["post_grad_custom_post_pass"] = thin_matmuls_as_loops()
+def _detached(stats: Stats) -> Stats:
+    return {name: value.detach() for name, value in stats.items()}
+
+
+def fast_update(fn: Callable, args: Args, **options: object) -> Callable:
+    """A function of tensors, as fast as the switches allow."""
     fn = speed_up(fn, args, **options)
     if getattr(args, "bf16", False):  # no cache, as weights change within an update
-        fn = torch.autocast(torch.device(args.device).type, torch.bfloat16, cache_enabled=False)(fn)
+        fn = torch.autocast(args.device.split(":")[0], torch.bfloat16, cache_enabled=False)(fn)
     return CudaGraphs(fn, capture=False) if args.cudagraphs else fn
 
 
-def speed_up(fn: Any, args: Args, **options: Any) -> Any:
-    """Dynamo traces fn, and traces it again when a module or Python value that it reads has changed."""
-    if not args.compile and not args.cudagraphs:
-        return fn
-    options |= {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}  # same draws
-    options |= {"size_asserts": False, "cpp.enable_tiling_heuristics": False, "cpp.vec_isa_ok": True}  # SPEED: leaner
-    options |= {"cpp_wrapper": True, "compile_threads": 1} if args.device == "cpu" else {"force_pointwise_cat": True}
-    gc.set_threshold(200_000)  # SPEED: tracing makes objects by the million, and few of them are garbage
+def fast_policy(fn: Callable, args: Args) -> Callable:
+    """A function of tensors, as the fastest function of NumPy arrays that the switches allow."""
+    if args.numpy_policy:  # SPEED: on a few observations NumPy beats both eager and compiled torch
+        return NumpyPolicy(fn)
+    if args.device != "cpu" or args.cudagraphs:
+        fn = speed_up(fn, args)
+    if args.cudagraphs:
+        fn = CudaGraphs(fn, capture=False)
+    return on_host(fn, args.device)
 
-    def backend(graph: Any, inputs: list[Any], **_: Any) -> Any:
-        if args.compile:  # SPEED: no Python between ops, and elementwise ops fuse
-            print(f"Compiling {fn.__name__}: up to a minute, or seconds once cached.", flush=True)
-            graph = torch._inductor.compile(graph, inputs, options)
-        return CudaGraph(graph) if args.cudagraphs else graph  # SPEED: one launch replays every kernel
 
-    def call(*inputs: Any) -> Any:
-        try:
-            return traced(*inputs)
-        except torch._dynamo.exc.FailOnRecompileLimitHit:
-            names = {reason.split()[1] for reason in torch._dynamo.utils.guard_failures[fn.__code__][-8:]}
-            sys.exit(f"error: {' or '.join(sorted(names))} keeps changing. Make it an nn.Buffer, and fill_() it.")
-        except torch._dynamo.exc.Unsupported as error:
-            mend = "Write optimizer.descend(loss) for backward() and step(), and torch.where for an `if` on a tensor."
-            sys.exit(f"error: can't trace `{error.real_stack[-1].line}`\n{mend}")
+def on_host(fn: Callable, device: str) -> Callable:
+    """A function of tensors, as one of NumPy arrays. On a GPU, only the last copy back waits."""
+    cuda = device.startswith("cuda")  # elsewhere, a copy that doesn't block may read freed memory
 
-    config, internal = torch._dynamo.config, re.compile("__import_torch_dot_|__builtins_dict_|hooks_with_kwargs").search
-    config.trace_autograd_ops, config.skip_nnmodule_hook_guards, config.automatic_dynamic_shapes = True, False, False
-    config.record_runtime_overhead = config.use_lamba_guard_for_object_aliasing = False  # SPEED: less Python per call
-    watch: Any = {"guard_filter_fn": lambda guards: [not internal(g.name) for g in guards]}  # all but torch's insides
-    traced = torch.compile(fn, backend=backend, fullgraph=True, options=watch)
+    @torch.no_grad()
+    def call(*arrays: np.ndarray) -> Any:
+        out = fn(*[torch.as_tensor(array).to(device, non_blocking=cuda) for array in arrays])
+        if isinstance(out, Tensor):
+            return out.cpu().numpy()
+        early = [x.to("cpu", non_blocking=cuda, copy=True) for x in out[:-1]]
+        return tuple(x.numpy() for x in [*early, out[-1].cpu()])
+
     return call
 
 
+def speed_up(fn: Callable, args: Args, **options: object) -> Callable:
+    """fn as one graph, which --compile compiles and --cudagraphs replays.
+
+    Dynamo, the tracer of torch.compile, traces fn again whenever a module or a Python value that
+    it read has changed. `options` go to the compiler, Inductor.
+    """
+    if not args.compile and not args.cudagraphs:
+        return fn
+
+    def backend(graph: Any, inputs: list[Tensor]) -> Callable:
+        if args.compile:  # SPEED: no Python between ops, and elementwise ops fuse
+            graph = _compile(graph, inputs, args, options)
+        if args.cudagraphs:  # SPEED: one launch replays every kernel
+            graph = CudaGraph(graph)
+        return graph
+
+    whole = _trace_whole(fn, backend)
+    pieces = None
+
+    def call(*inputs: object) -> object:
+        nonlocal pieces
+        if pieces:
+            return pieces(*inputs)
+        try:
+            return whole(*inputs)
+        except torch._dynamo.exc.FailOnRecompileLimitHit:
+            reasons = torch._dynamo.utils.guard_failures[fn.__code__][-8:]  # "0/7: self.beta == 0.4"
+            names = " or ".join({reason.split()[1] for reason in reasons})
+            raise UserError(f"{names} keeps changing. Make it an nn.Buffer, and fill_() it.") from None
+        except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.TorchRuntimeError) as error:
+            advice = _advice(error)
+        out = fn(*inputs)  # tracing ran nothing, so a bug in fn raises its own error here
+        if args.cudagraphs:
+            raise UserError(f"--cudagraphs needs one graph. {advice}")
+        print(f"Going on in several graphs, at about half the speed. {advice}", flush=True)
+        pieces = _trace_in_pieces(fn, backend)
+        return out
+
+    return call
+
+
+def _trace_whole(fn: Callable, backend: Callable) -> Callable:
+    """torch.compile(fn, fullgraph=True), except that .item() is a break, as it is to a CUDA graph."""
+    gc.set_threshold(200_000)  # SPEED: tracing makes millions of objects, and few are garbage
+    _mend_dynamo()
+    config = torch._dynamo.config
+    config.trace_autograd_ops = True  # lets backward() into the graph
+    config.skip_nnmodule_hook_guards = False  # notices a hook that is added later
+    config.automatic_dynamic_shapes = False  # a changed number gets its own graph
+    config.fail_on_recompile_limit_hit = True  # and never, without a word, eager code
+    config.record_runtime_overhead = False  # SPEED: no profiler marks at each call
+    config.use_lamba_guard_for_object_aliasing = False  # SPEED: those checks in C++, not Python
+
+    def keep(guards: Sequence) -> list[bool]:  # SPEED: check all that fn read but torch's own insides
+        insides = "__import_torch_dot_|__builtins_dict_|hooks_with_kwargs"
+        return [not re.search(insides, guard.name) for guard in guards]
+
+    return torch._dynamo.optimize(backend, error_on_graph_break=True, guard_filter_fn=keep)(fn)
+
+
+@functools.cache
+def _mend_dynamo() -> None:
+    """Dynamo has one object for None, which tracing a .grad of None overwrites. Hand it a copy."""
+    tensor: Any = torch._dynamo.variables.TensorVariable
+    read_grad = tensor.method_attr_grad
+    tensor.method_attr_grad = lambda *inputs: copy.copy(read_grad(*inputs))
+
+
+def _trace_in_pieces(fn: Callable, backend: Callable) -> Callable:
+    """torch.compile(fn), with a graph between each break and the next."""
+    agent = getattr(fn, "__self__", fn)
+    for part in vars(agent).values():
+        if isinstance(part, torch.optim.Optimizer):  # compiled, it would recompile at each new rate
+            part.step = torch.compiler.disable(part.step)
+    # A traced backward() would silently miss the parameters that an earlier graph used.
+    untraced_backward = torch._dynamo.config.patch(trace_autograd_ops=False, fail_on_recompile_limit_hit=False)
+    return untraced_backward(torch.compile(fn, backend=backend))
+
+
+def _advice(error: Any) -> str:
+    """The line that broke the graph, Dynamo's reason, and the mend."""
+    frames = [frame for frame in error.real_stack if torch.__path__[0] not in frame.filename]
+    reason = str(error).splitlines()[0]
+    return (
+        f"Line {frames[-1].lineno}, `{frames[-1].line}`, needs Python ({reason}). For full speed, use "
+        "Optimizer for torch.optim, torch.where for an `if`, and the statistics for print or .item()."
+    )
+
+
+def _compile(graph: Any, inputs: list[Tensor], args: Args, options: dict) -> Callable:
+    """Dynamo's graph, as Inductor's kernels."""
+    ops = len(graph.graph.nodes)
+    print(f"Compiling {ops} ops: up to a minute for 500, or seconds once cached.", flush=True)
+    if ops > 1000:
+        print("A Python loop is unrolled, turn by turn. Write it as tensor ops if you can.", flush=True)
+    if getattr(args, "fuse_thin", True):  # a flag in the full scripts
+        _rewrite_linears(graph.graph)
+        graph.recompile()
+    on_cpu = args.device == "cpu"
+    options = options | {
+        # The baseline's noise: torch's own generator, called in the written order.
+        "fallback_random": True,
+        "reorder_for_locality": False,
+        "reorder_for_peak_memory": False,
+        # SPEED, all the rest.
+        "pattern_matcher": False,  # it would undo _rewrite_linears
+        "size_asserts": False,  # Dynamo has checked the shapes
+        "cpp.enable_tiling_heuristics": False,  # always vectorise
+        "cpp.vec_isa_ok": True,  # build no test programs to probe the CPU
+        "cpp.threads": args.num_threads,  # so that the cache keeps kernels for each count
+        "compile_threads": 1,  # a pool of compilers takes longer to start than it saves
+        "cpp_wrapper": on_cpu,  # call the kernels from C++
+        "force_pointwise_cat": not on_cpu,  # fuse cat into its neighbours
+    }
+    return torch._inductor.compile(graph, inputs, options)
+
+
+def _rewrite_linears(graph: torch.fx.Graph) -> None:
+    """SPEED: the bias fuses into the next kernel, and so does all of a layer too thin for a matmul."""
+
+    def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        side = len(weight) if x.is_cpu else min(weight.shape)  # weight is [out, in]
+        out = (x.unsqueeze(-2) * weight).sum(-1) if side < 8 else x @ weight.T
+        return out if bias is None else out + bias
+
+    for node in graph.find_nodes(op="call_function", target=nn.functional.linear):
+        node.target = linear
+
+
 class CudaGraph:
-    # Runs a call as the warm-up, captures it, and replays it until a tensor is replaced. Outputs are overwritten.
-    def __init__(self, fn: Any) -> None:
-        self.fn, self.stream, self.addresses, self.misses = fn, torch.cuda.Stream(), [-1], 0
+    """Records fn's kernels once, then replays them with one launch.
+
+    A replay reads the recorded addresses and overwrites the last output.
+    """
+
+    def __init__(self, fn: Callable) -> None:
+        self.fn = fn
+        self.stream = torch.cuda.Stream()
+        self.addresses = [-1]  # of the recorded inputs; this matches no call
+        self.misses = 0  # calls in a row that had to record
+        warnings.filterwarnings("error", "The CUDA Graph is empty")  # replaying it would train nothing
 
     def __call__(self, *tensors: Tensor) -> Any:
-        if (addresses := [x.data_ptr() for x in tensors]) == self.addresses:
+        """Replay, or record again if a tensor has moved."""
+        addresses = [x.data_ptr() for x in tensors]
+        if addresses == self.addresses:
             self.graph.replay()
             self.misses = 0
             return self.out
-        if self.misses == 8 or len({x.device for x in tensors}) > 1:
-            sys.exit("error: a tensor is on the CPU, or is replaced at every call. Make it an nn.Buffer, and copy_().")
+        if len({x.device for x in tensors}) > 1:
+            raise UserError("A tensor isn't on --device. Make it an nn.Buffer.")
+        if self.misses == 8:
+            raise UserError("A tensor is replaced at every call. Keep one, and copy_() into it.")
+
         self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
+        with torch.cuda.stream(self.stream):  # this call's real work, and the warm-up
             out = self.fn(*tensors)
-        self.graph, self.addresses, self.misses = torch.cuda.CUDAGraph(), addresses, self.misses + 1
-        with torch.cuda.graph(self.graph, stream=self.stream):  # waits for the warm-up, and runs no kernel
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph, stream=self.stream):  # records, and runs no kernel
             self.out = self.fn(*tensors)
+        self.addresses = addresses
+        self.misses += 1
         return out
 
 
 class CudaGraphs:
     """Keeps tensor arguments at fixed addresses, with a CudaGraph for each value of the rest unless fn has its own."""
 
-    def __init__(self, fn: Callable[..., Any], capture: bool = True) -> None:
-        self.fn, self.capture = fn, capture
-        self.graphs: dict[tuple, tuple[Callable[..., Any], list[Tensor]]] = {}
+    def __init__(self, fn: Callable, capture: bool = True) -> None:
+        self.fn = fn
+        self.capture = capture
+        self.graphs: dict = {}
 
     def __call__(self, *inputs: Any) -> Any:
-        tensors = [x for x in inputs if isinstance(x, Tensor)]
         key = tuple(x.shape if isinstance(x, Tensor) else x for x in inputs)
         if key not in self.graphs:
-            static = [x.clone() if isinstance(x, Tensor) else x for x in inputs]
-            call, slots = functools.partial(self.fn, *static), [x for x in static if isinstance(x, Tensor)]
-            self.graphs[key] = CudaGraph(call) if self.capture else call, slots
+            slots = [x.clone() if isinstance(x, Tensor) else x for x in inputs]
+            call = functools.partial(self.fn, *slots)
+            self.graphs[key] = (CudaGraph(call) if self.capture else call, slots)
         graph, slots = self.graphs[key]
-        for slot, x in zip(slots, tensors):
-            slot.copy_(x)
+        for slot, x in zip(slots, inputs):
+            if isinstance(x, Tensor):
+                slot.copy_(x)
         return graph()
 
 
-def thin_matmuls_as_loops() -> Any:
-    from torch._inductor import custom_graph_pass, pattern_matcher  # private
-
-    aten, patterns = torch.ops.aten, pattern_matcher.PatternMatcherPass()
-    matmuls = pattern_matcher.CallFunctionVarArgs([aten.mm.default, aten.addmm.default, aten.bmm.default])
-
-    def product(*x: Tensor) -> Tensor:  # x is a and b, after a bias for addmm
-        thin = min(*x[-2].shape[-2:], x[-1].shape[-1]) < 8
-        out = (x[-2].unsqueeze(-1) * x[-1].unsqueeze(-3)).sum(-2) if thin else x[-2] @ x[-1]
-        return out + x[0] if len(x) == 3 else out
-
-    @pattern_matcher.register_graph_pattern(matmuls, lambda match: not match.kwargs, pass_dict=patterns)
-    def rewrite(match: Any, *inputs: Any) -> None:
-        match.replace_by_example(product, list(inputs))
-
-    class Pass(custom_graph_pass.CustomGraphPass):
-        def __call__(self, graph: torch.fx.Graph) -> None:
-            patterns.apply(graph)
-
-        def uuid(self) -> str:  # its part of the compile cache's key
-            return inspect.getsource(thin_matmuls_as_loops)
-
-    return Pass()
-
-
-def fast_policy(fn: Callable[..., Any], args: Args) -> Callable[..., Any]:
-    """Turn a function of tensors into the fastest function of NumPy arrays that the switches allow."""
-    if args.numpy_policy:  # SPEED: on a few observations NumPy beats both eager and compiled torch
-        return NumpyPolicy(fn)
-    if args.cudagraphs:
-        return on_host(CudaGraphs(speed_up(fn, args), capture=False), args.device)
-    return on_host(fn if args.device == "cpu" else speed_up(fn, args), args.device)
-
-
-def on_host(fn: Callable[..., Any], device: str) -> Callable[..., Any]:
-    """On a GPU, only the last copy back waits."""
-
-    def call(*arrays: np.ndarray) -> Any:
-        with torch.no_grad():
-            out = fn(*[torch.as_tensor(array).to(device, non_blocking=True) for array in arrays])
-        if isinstance(out, Tensor):
-            return out.cpu().numpy()
-        early = [x.to("cpu", non_blocking=True, copy=True) for x in out[:-1]]
-        return tuple(x.numpy() for x in [*early, out[-1].cpu()])
-
-    return call
-
-
 class NumpyPolicy:
-    """Calls fn on _Arrays. Its Python runs at every call, so whatever an edit changes is followed."""
+    """A function of tensors, as one of NumPy arrays whose MLPs compute in NumPy."""
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable) -> None:
         self.fn = fn
 
     def __call__(self, *arrays: np.ndarray) -> Any:
-        was_on = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)  # private: no_grad() would take as long as a layer
+        global _acting_in_numpy
+        had_grad = torch.is_grad_enabled()
+        _acting_in_numpy = True
+        torch._C._set_grad_enabled(False)  # private: torch.no_grad() takes as long as two layers
         try:
-            out = self.fn(*map(_Array, arrays))
+            out = self.fn(*map(torch.from_numpy, arrays))
+            return out.numpy() if isinstance(out, Tensor) else tuple(map(Tensor.numpy, out))
         finally:
-            torch._C._set_grad_enabled(was_on)
-        return tuple([x.numpy() for x in out]) if isinstance(out, (tuple, list)) else out.numpy()
+            _acting_in_numpy = False
+            torch._C._set_grad_enabled(had_grad)
 
-    def trace(self, arrays: tuple[np.ndarray, ...]) -> None:
-        """Does nothing: there is no trace to refresh."""
+    # Training uses none of the rest. It stays for programs that do.
+    OPS: dict[str, str] = {}
+
+    def trace(self, arrays: tuple) -> None:
+        """Does nothing: the policy's Python runs at every call."""
 
     @staticmethod
-    def in_torch(op: Callable[..., Any], *inputs: Any, **kwargs: Any) -> Any:
-        out = op(*NumpyPolicy.tensors(inputs), **{name: NumpyPolicy.tensors(x) for name, x in kwargs.items()})
+    def in_torch(op: Callable, *inputs: Any, **kwargs: Any) -> Any:
+        out = op(*NumpyPolicy.tensors(inputs), **NumpyPolicy.tensors(kwargs))
         return out.numpy() if isinstance(out, Tensor) else out
 
     @staticmethod
     def tensors(x: Any) -> Any:
-        if isinstance(x, _Array | np.ndarray):
-            return torch.from_numpy(x.array if isinstance(x, _Array) else x)
-        return type(x)(map(NumpyPolicy.tensors, x)) if type(x) in (list, tuple) else x
+        return torch.utils._pytree.tree_map_only(np.ndarray, torch.from_numpy, x)
 
 
-class _Array:
-    """A NumPy array in a tensor's place. What has no NumPy form here runs in torch, on the same memory."""
-
-    def __init__(self, array: Any) -> None:
-        self.array = array
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(torch.from_numpy(self.array), name)
-
-    def numpy(self) -> np.ndarray:
-        return self.array
-
-    def chunk(self, chunks: int, dim: int = 0) -> Any:
-        width, rest = divmod(self.array.shape[-1], chunks)
-        if dim != -1 or rest:
-            return torch.from_numpy(self.array).chunk(chunks, dim)
-        return tuple(_Array(self.array[..., i * width : (i + 1) * width]) for i in range(chunks))
-
-    @classmethod
-    def __torch_function__(cls, op: Any, types: Any, inputs: tuple = (), kwargs: Any = None) -> Any:
-        if op is nn.functional.linear and len(inputs) == 3 and isinstance(inputs[1], nn.Parameter):
-            x, weight, bias = inputs
-            out = x.numpy().dot(_view(weight, weight.data_ptr()).T)
-            return _Array(out if bias is None else out + bias.numpy())
-        return op(*NumpyPolicy.tensors(inputs), **{name: NumpyPolicy.tensors(x) for name, x in (kwargs or {}).items()})
-
-    @staticmethod
-    def method(name: str, in_numpy: Any) -> Callable[..., Any]:
-        def call(self: _Array, *inputs: Any, **kwargs: Any) -> Any:
-            if in_numpy and not kwargs and (x := self.array).dtype.char == "f" and x.ndim > 1:  # a float32 batch
-                kind = type(inputs[0]) if len(inputs) == 1 else None
-                if not inputs or kind is int or kind is float:
-                    return _Array(np.asarray(in_numpy(x, *inputs)))
-                if (kind is _Array or kind is Tensor) and (other := inputs[0].numpy()).dtype.char == "f":
-                    return _Array(in_numpy(x, other))
-            return _Array.__torch_function__(getattr(Tensor, name), (), (self, *inputs), kwargs)
-
-        return call
-
-
-_IN_NUMPY: dict[str, Any] = {"__add__": np.add, "__sub__": np.subtract, "__mul__": np.multiply, "__rmul__": np.multiply}
-_IN_NUMPY |= {"tanh": np.tanh, "exp": np.exp, "argmax": np.ndarray.argmax}
-_IN_NUMPY |= {"sigmoid": lambda x: np.tanh(x / 2) / 2 + 0.5}
-_OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "neg", "abs", "lt", "le", "gt", "ge"]
-_OPERATORS += ["eq", "ne", "and", "or", "invert", "getitem", "setitem", "len", "iter", "bool", "float", "int"]
-for _name in [*_IN_NUMPY, *[f"__{side}{op}__" for op in _OPERATORS for side in ("", "r", "i")]]:
-    if hasattr(Tensor, _name):  # Python finds operators on the class alone, never through __getattr__
-        setattr(_Array, _name, _Array.method(_name, _IN_NUMPY.get(_name)))
+_acting_in_numpy = False
 
 
 class _MLP(nn.Sequential):
+    """An nn.Sequential that computes in NumPy for an array or a NumpyPolicy, and ends in float32 under --bf16."""
+
     def forward(self, x: Any) -> Any:
-        if type(x) is _Array:  # SPEED: skips the layers' calls too
-            array = x.array
-            for layer in self._modules.values():
-                array = numpy_forward(layer, array)
-            return _Array(array)
+        if isinstance(x, np.ndarray):
+            for layer in self:
+                x = numpy_forward(layer, x)
+            return x
+        if _acting_in_numpy and not torch.is_grad_enabled():
+            return torch.from_numpy(self.forward(x.numpy()))
         if not torch.is_autocast_enabled(x.device.type):
-            return nn.Sequential.forward(self, x)
-        for layer in list(self)[:-1]:
+            return super().forward(x)
+        *hidden, output = self
+        for layer in hidden:
             x = layer(x)
         with torch.autocast(x.device.type, enabled=False):  # in bf16 a value near 1,000 would move in steps of 4
-            return self[-1](x.float())
+            return output(x.float())
 
 
 def numpy_forward(net: Any, x: np.ndarray) -> np.ndarray:
-    """net(x), with stock layers in NumPy. Any other module runs in torch, so an edit costs speed but is followed."""
-    kind = None if net._forward_hooks or net._forward_pre_hooks or "forward" in vars(net) else type(net)
-    if kind is nn.Linear and (bias := net._parameters.get("bias")) is not None:
-        weight, bias = _as_numpy(net, net._parameters["weight"].data_ptr(), bias.data_ptr())
+    """net(x) for a layer. Any but a stock one runs in torch, so an edit is slower, and followed."""
+    edited = net._forward_hooks or net._forward_pre_hooks or "forward" in vars(net)
+    kind = None if edited else type(net)
+    if kind is nn.ReLU:
+        return np.maximum(x, 0)
+    if kind is nn.Tanh:
+        return np.tanh(x)
+    params = net._parameters  # net.weight would take as long as the product
+    if kind is nn.Linear and params.get("bias") is not None:
+        weight, bias = _as_numpy(net, params["weight"].data_ptr(), params["bias"].data_ptr())
         return x.dot(weight) + bias
-    if kind is nn.ReLU or kind is nn.Tanh:
-        return np.maximum(x, 0) if kind is nn.ReLU else np.tanh(x)
-    if kind is nn.Sequential:
-        return functools.reduce(lambda x, layer: numpy_forward(layer, x), net, x)
     with torch.no_grad():
         return net(torch.from_numpy(x)).numpy()
 
 
 @functools.lru_cache
 def _as_numpy(layer: nn.Linear, *addresses: int) -> tuple[np.ndarray, np.ndarray]:
-    return layer.weight.detach().numpy().T, layer.bias.detach().numpy()[None]  # live views, until an address changes
-
-
-def _beside(x: Any, parameter: Tensor) -> Any:
-    """The parameter, in NumPy if x is. SPEED: one torch op amid NumPy's costs as much as all the layers."""
-    return _Array(_view(parameter, parameter.data_ptr())[None]) if type(x) is _Array else parameter
-
-
-@functools.lru_cache
-def _view(parameter: Tensor, address: int) -> np.ndarray:
-    return parameter.detach().numpy()
+    """Live views of the weights. `addresses` renew them if a tensor is replaced."""
+    return layer.weight.detach().numpy().T, layer.bias.detach().numpy()
 
 
 def has_onednn(device: str) -> bool:
+    """Whether torch can hand this CPU's matmuls to oneDNN, and keep them in float32."""
     cpu = torch.cpu.get_capabilities()
     return device == "cpu" and bool(cpu.get("avx512_bf16")) and not cpu.get("amx_bf16")
 
 
+def _onednn_gains(args: Args) -> bool:
+    """On AMD, oneDNN uses AVX-512 and torch's usual MKL doesn't. Its calls cost more, so small matmuls lose."""
+    amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    width = max(args.hidden_sizes, default=0)
+    big = width >= 256 or (args.compile and width * getattr(args, "batch_size", 0) >= 64 * 256)
+    return amd and big and has_onednn(args.device) and not args.baseline
+
+
 @contextlib.contextmanager
 def onednn_matmuls(device: str) -> Iterator[None]:
-    """SPEED: torch's usual BLAS, MKL, leaves AVX-512 unused on AMD CPUs. oneDNN uses it.
-
-    Allowing bf16 is torch's only way to send it float32 matmuls. Without AMX it computes in float32 all the same.
-    """
+    """SPEED: allowing bf16 is torch's only way to pick oneDNN, which without AMX stays in float32."""
     matmul: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    previous, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+    previous = matmul.fp32_precision
+    matmul.fp32_precision = "bf16"
     try:
         x = torch.full((256, 256), 1 + 2**-20)  # fewer bits would round this to 1
         if not has_onednn(device) or not torch.equal(x @ torch.eye(256), x):
-            raise UserError("--onednn keeps float32 only on a CPU with AVX-512 BF16 and no AMX. Use --no-onednn.")
+            raise UserError("oneDNN would round float32 here. Add --no-onednn, or to a mini --baseline.")
         yield
     finally:
         matmul.fp32_precision = previous
+
+
+def thin_matmuls_as_loops() -> Callable:
+    """The pass behind --fuse-thin, for a program that applies it itself."""
+    return _rewrite_linears
 
 
 # -------- Environments and evaluation. --------
@@ -850,9 +980,10 @@ def onednn_matmuls(device: str) -> Iterator[None]:
 def gym_make(args: Args, **kwargs: Any) -> gym.Env:
     if ":" in args.env_id and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    mend = "Check --env-id and --env-kwargs, install what the env needs, and write a package's env as package:Name."
-    if args.env_id.startswith("ALE/") or "NoFrameskip" in args.env_id:
-        mend = "Atari games train in ppo_atari_fast.py and dqn_atari_fast.py. Check --env-id and --env-kwargs."
+    mend = (
+        "Check --env-id and --env-kwargs, install what the env needs, and write a package's env as package:Name. "
+        "Atari games train in ppo_atari_fast.py and dqn_atari_fast.py."
+    )
     own = _literal(repr(args.env_kwargs), args.env_kwargs)  # a copy, since an env may change what it is given
     with explain(f"Can't make {args.env_id}", mend):
         return gym.make(args.env_id, **own | kwargs)
@@ -861,73 +992,84 @@ def gym_make(args: Args, **kwargs: Any) -> gym.Env:
 class Adapter(gym.Wrapper):
     """Gives the agent flat observations and flat, zero-based actions, and the env only actions inside its space."""
 
-    def __init__(self, env: gym.Env, rescale: bool = False, flatten: bool = True, units: Any = None) -> None:
+    def __init__(self, env: Any, rescale: bool = False, flatten: bool = True, units: Any = None) -> None:
         """`rescale` maps [-1, 1] to the bounds. `units` is a function that gives a Box another centre and radius."""
-        seen: Any = env.observation_space
-        if flatten and not (isinstance(seen, gym.spaces.Box) and len(seen.shape) == 1):
-            with explain(f"{seen} has no fixed size", "Give it one with TransformObservation in make_env."):
-                gym.spaces.flatdim(seen)
-            env = gym.wrappers.FlattenObservation(env)
+        seen = env.observation_space
+        space = self.space = env.action_space
         super().__init__(env)
+        self.metadata = env.metadata | {"spaces": {"observation_space": str(seen), "action_space": str(space)}}
         if flatten:
-            self.observation_space = gym.spaces.Box(-np.inf, np.inf, env.observation_space.shape)
-        self.obs_dtype, self.rescale = self.observation_space.dtype, rescale
-        space: Any = env.action_space
-        self.space = space
-        self.first = int(space.start) if isinstance(env.action_space, gym.spaces.Discrete) else None
-        if self.first is not None:  # Discrete
-            self.action_space = gym.spaces.Discrete(int(space.n))
+            with explain(f"{seen} has no fixed size", "Give it one with TransformObservation in make_env."):
+                shape = (gym.spaces.flatdim(seen),)
+            self.observation_space = gym.spaces.Box(-np.inf, np.inf, shape)
+            if not isinstance(seen, gym.spaces.Box) or seen.shape != shape:
+                self.env = gym.wrappers.FlattenObservation(env)
+        self.obs_dtype = self.observation_space.dtype
+        self.rescale = rescale
+        self.first = None  # of a Discrete space's actions
+        if isinstance(space, gym.spaces.Discrete):
+            self.first = int(space.start)
+            self.action_space = gym.spaces.Discrete(space.n)
             return
         self.action_space = gym.spaces.Box(-1, 1, (space.low.size,))
         if rescale:
-            low, high = space.low.astype(float), space.high.astype(float)
-            if max(np.abs(low).max(), np.abs(high).max()) > 1e18:
+            low, high = bounds = np.array([space.low, space.high], float)
+            if abs(bounds).max() > 1e18:
                 raise UserError(f"Actions need finite bounds, not {space}. Bound them, or use ppo_fast.py.")
-            self.centre, self.radius = (high + low) / 2, (high - low) / 2
+            self.centre = (high + low) / 2
+            self.radius = (high - low) / 2
         elif units:
             self.centre, self.radius = units(space)
-            self.rescale = bool(np.any(self.centre != 0) or np.any(self.radius != 1))
+            self.rescale = bool(np.any(self.centre) or np.any(self.radius != 1))
             if self.rescale:
                 _say_once(f"Rescaling the policy's actions to {space}. --no-rescale-actions only clips them.")
 
-    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset(self, **kwargs: Any) -> tuple:
         obs, info = self.env.reset(**kwargs)
         return np.array(obs, self.obs_dtype), info  # a copy, as some envs reuse their array
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple:
+        space = self.space
         if self.first is not None:
             action = int(action) + self.first
         else:
-            action = action.reshape(self.space.shape)
-            action = self.centre + self.radius * action if self.rescale else action
-            action = action if self.space.dtype.kind == "f" else action.round()
-            action = np.asarray(np.minimum(np.maximum(action, self.space.low), self.space.high), self.space.dtype)
+            action = action.reshape(space.shape)
+            if self.rescale:
+                action = self.centre + self.radius * action
+            if space.dtype.kind != "f":
+                action = action.round()
+            action = np.asarray(np.minimum(np.maximum(action, space.low), space.high), space.dtype)
         obs, reward, terminated, truncated, info = self.env.step(action)
-        reward = reward.item() if isinstance(reward, np.ndarray) else reward
-        return np.array(obs, self.obs_dtype), float(reward), bool(terminated), bool(truncated), info
+        reward = np.asarray(reward, float).item()  # some envs give an array of one
+        return np.array(obs, self.obs_dtype), reward, bool(terminated), bool(truncated), info
 
 
-def vectorize(make: Callable[[], gym.Env], args: Args) -> gym.vector.VectorEnv:
+def vectorize(make: Callable, args: Args) -> gym.vector.VectorEnv:
     if args.async_envs:
-        return _Workers(make, args)
-    return gym.vector.SyncVectorEnv([make] * args.num_envs, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+        envs: Any = _Workers(make, args)
+    else:
+        envs = gym.vector.SyncVectorEnv([make] * args.num_envs, autoreset_mode="SameStep")
+    if "NormalizeObservation" in envs.call("__str__")[0]:
+        _say("NormalizeObservation's statistics won't be saved. Use PPO's --norm-obs, or buffers in the Agent.")
+    return envs
 
 
 class _Workers(gym.vector.AsyncVectorEnv):
     """Each env in a process from a fresh server: a fork of this one would inherit its threads' locks."""
 
-    def __init__(self, make: Callable[[], gym.Env], args: Args) -> None:
-        specs: list[Any] = [copy.copy(spec) for name, spec in gym.registry.items() if name.startswith(args.env_id)]
+    def __init__(self, make: Callable, args: Args) -> None:
+        self.processes: list = []
+        if "forkserver" not in multiprocessing.get_all_start_methods():
+            raise UserError("--async-envs needs Linux or macOS. Drop it.")
+        specs: list = [copy.copy(spec) for name, spec in gym.registry.items() if name.startswith(args.env_id)]
         for spec in specs:  # the workers don't run the main program, so what it has registered travels by value
             if isinstance(spec.entry_point, str):
                 spec.entry_point = gym.envs.registration.load_env_creator(spec.entry_point)
         starts = [functools.partial(_start_worker, make, args, specs, os.getpid(), i) for i in range(args.num_envs)]
         multiprocessing.set_forkserver_preload(["torch", "gymnasium"])
         cloudpickle.register_pickle_by_value(sys.modules[__name__])
-        self.processes: list[Any] = []
-        same_step = gym.vector.AutoresetMode.SAME_STEP
         with mock.patch.multiple(sys.modules["__main__"], create=True, __spec__=None, __file__=None), self._watched():
-            super().__init__(starts, context="forkserver", autoreset_mode=same_step)
+            super().__init__(starts, context="forkserver", autoreset_mode="SameStep")
         self.error_queue.get = functools.partial(self.error_queue.get, timeout=5)  # type: ignore[method-assign]
 
     def step(self, actions: Any) -> Any:
@@ -935,7 +1077,7 @@ class _Workers(gym.vector.AsyncVectorEnv):
             return super().step(actions)
 
     @contextlib.contextmanager
-    def _watched(self) -> Iterator[None]:
+    def _watched(self) -> Iterator:
         try:
             yield
         except (EOFError, ConnectionError) as error:
@@ -955,7 +1097,7 @@ class _Workers(gym.vector.AsyncVectorEnv):
             worker.kill()
 
 
-def _start_worker(make: Callable[[], gym.Env], args: Args, specs: list[Any], parent: int, index: int) -> gym.Env:
+def _start_worker(make: Callable, args: Args, specs: list, parent: int, index: int) -> gym.Env:
     if os.getpid() == parent:  # the vector env makes one here, to read its spaces
         return make()
     os.setsid()  # out of reach of the terminal's signals, so that the envs live while the run saves
@@ -980,27 +1122,30 @@ class _SeedGlobals(gym.Wrapper):
 class Envs:
     """Steps N envs, counts their steps, and reports each finished episode."""
 
-    def __init__(self, args: Args, log: Callable[[dict[str, float]], None]) -> None:
-        self.vector, self.log, self.count = make_envs(args), log, 0
-        self.obs_space: Any = self.vector.single_observation_space
-        self.action_space: Any = self.vector.single_action_space
+    def __init__(self, args: Args, log: Callable) -> None:
+        self.vector: Any = make_envs(args)
+        self.log = log
+        self.count = 0
+        self.obs_space = self.vector.single_observation_space
+        self.action_space = self.vector.single_action_space
         self.lean = self.vector.envs if args.lean_envs and isinstance(self.vector, gym.vector.SyncVectorEnv) else []
-        self.returns, self.lengths = [0.0] * args.num_envs, [0] * args.num_envs
-        self.recent: deque[float] = deque(maxlen=20)
-        self.successes: deque[float] = deque(maxlen=100)
-        self.info: dict[str, Any] = {}  # the vector env's; empty under --lean-envs
+        self.returns = [0.0] * args.num_envs
+        self.lengths = [0] * args.num_envs
+        self.recent: deque = deque(maxlen=20)  # returns
+        self.successes: deque = deque(maxlen=100)
+        self.judged = False  # whether any episode has said if it succeeded
+        self.info: dict = {}  # the vector env's; empty under --lean-envs
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, ...]:
+    def step(self, action: np.ndarray) -> tuple:
         """Returns next_obs, reward, terminated, truncated, and the observation to act on, which follows any reset."""
-        if action.dtype.kind == "f" and math.isnan(np.vdot(action, action)):  # faster than isnan().any()
+        if math.isnan(np.vdot(action, action)):  # faster than isnan().any()
             raise self.not_finite("action", action)
         if self.lean:  # SPEED: the vector env spends longer on batching and infos than a simple env does on its step
             *fields, infos = zip(*[env.step(action[i]) for i, env in enumerate(self.lean)])
-            next_obs, reward, terminated, truncated = map(np.array, fields)
-            obs = next_obs.copy()
+            obs, reward, terminated, truncated = map(np.array, fields)
         else:
             obs, reward, terminated, truncated, self.info = self.vector.step(action)
-            next_obs = obs.copy()
+        next_obs = obs.copy()
         self.count += len(obs)
         for i, r in enumerate(reward.tolist()):
             self.returns[i] += r
@@ -1008,24 +1153,25 @@ class Envs:
             if not math.isfinite(r):
                 raise self.not_finite("reward", action)
             if terminated[i] or truncated[i]:
-                self._log_episode(i, infos[i] if self.lean else _info_of(i, self.info.get("final_info", {})))
                 if self.lean:
-                    obs[i] = self.lean[i].reset()[0]
+                    self._log_episode(i, infos[i])
+                    obs[i], _ = self.lean[i].reset()
                 else:
+                    self._log_episode(i, _info_of(i, self.info.get("final_info", {})))
                     next_obs[i] = self.info["final_obs"][i]
-                if not np.isfinite(obs[i]).all():
-                    raise self.not_finite("observation", action)
-        if obs.dtype.kind == "f" and np.count_nonzero(np.isfinite(next_obs)) < obs.size:  # faster than all()
+        if not math.isfinite(np.vdot(obs, next_obs)):  # a NaN in either shows
             raise self.not_finite("observation", action)
         return next_obs, reward, terminated, truncated, obs
 
-    def _log_episode(self, i: int, info: dict[str, Any]) -> None:
+    def _log_episode(self, i: int, info: dict) -> None:
         row = _episode_row(self.returns[i], self.lengths[i], info)
-        self.returns[i], self.lengths[i] = 0.0, 0
+        self.returns[i] = 0.0
+        self.lengths[i] = 0
         self.recent.append(row["charts/episodic_return"])
-        if "info/is_success" in row:
-            self.successes.append(row["info/is_success"])
-            row["charts/success_rate"] = sum(self.successes) / len(self.successes)
+        self.successes.append(row.get("info/is_success", 0))  # an episode that doesn't say has failed
+        self.judged |= "info/is_success" in row
+        if self.judged:
+            row["charts/success_rate"] = np.mean(self.successes)
         self.log(row)
 
     def not_finite(self, what: str, action: np.ndarray) -> UserError:
@@ -1034,19 +1180,25 @@ class Envs:
         return UserError(f"The env gave a NaN or infinite {what} at step {self.count}. Fix it, then --resume.")
 
 
-def _info_of(i: int, infos: dict[str, Any]) -> dict[str, Any]:
+def _info_of(i: int, infos: dict) -> dict:
     """One env's part of a vector env's info, where the mask _key says which envs gave key."""
     given = {key: x for key, x in infos.items() if f"_{key}" in infos and infos[f"_{key}"][i]}
     return {key: _info_of(i, x) if isinstance(x, dict) else x[i] for key, x in given.items()}
 
 
-def _episode_row(total: float, length: int, info: dict[str, Any]) -> dict[str, float]:
-    if isinstance(inner := info.get("episode"), dict) and {"r", "l"} <= inner.keys():  # before any reward wrapper
-        total, length = np.asarray(inner["r"]).item(), np.asarray(inner["l"]).item()
-    arrays = {key: np.asarray(x) for key, x in info.items() if isinstance(x, int | float | np.generic | np.ndarray)}
-    numbers = {f"info/{key}": float(x.item()) for key, x in arrays.items() if x.size == 1 and x.dtype.kind in "biuf"}
-    numbers = {key: x for key, x in numbers.items() if math.isfinite(x)}  # JSON has no NaN
-    return {"charts/episodic_return": total, "charts/episodic_length": length} | numbers
+def _episode_row(total: float, length: int, info: dict) -> dict:
+    """An episode's return and length, and each finite number in its last info."""
+    inner = info.get("episode")
+    if isinstance(inner, dict) and {"r", "l"} <= inner.keys():  # recorded before any reward wrapper
+        total = np.asarray(inner["r"]).item()
+        length = np.asarray(inner["l"]).item()
+    row = {"charts/episodic_return": total, "charts/episodic_length": length}
+    for key, x in ({"is_success": info.get("success")} | info).items():
+        if isinstance(x, np.ndarray | np.generic) and x.size == 1:
+            x = x.item()
+        if isinstance(x, int | float) and math.isfinite(x):
+            row[f"info/{key}"] = float(x)
+    return row
 
 
 def evaluate(agent: Agent, args: Args, video: Path | None = None) -> list[float]:
@@ -1054,7 +1206,7 @@ def evaluate(agent: Agent, args: Args, video: Path | None = None) -> list[float]
     return [row["charts/episodic_return"] for row in _play(agent, args, video)]
 
 
-def _play(agent: Agent, args: Args, video: Path | None) -> list[dict[str, float]]:
+def _play(agent: Agent, args: Args, video: Path | None) -> list[dict]:
     rows = []
     with contextlib.ExitStack() as stack:
         stack.callback(set_random_state, random_state(args.device), args.device)
@@ -1064,12 +1216,14 @@ def _play(agent: Agent, args: Args, video: Path | None) -> list[dict[str, float]
         env = stack.enter_context(_Film(args, video) if video else make_env(args))
         agent.eval()
         for episode in range(args.eval_episodes):
-            policy, (obs, _), rewards = agent.greedy(), env.reset(seed=1_000_000 + episode), []
-            for _step in range(args.eval_max_steps):
+            policy = agent.greedy()
+            obs, _ = env.reset(seed=1_000_000 + episode)
+            rewards: list[float] = []
+            over = False
+            while not over:
                 obs, reward, terminated, truncated, info = env.step(policy(obs[None])[0])
                 rewards.append(float(reward))
-                if terminated or truncated:
-                    break
+                over = terminated or truncated or len(rewards) == args.eval_max_steps
             rows.append(_episode_row(sum(rewards), len(rewards), info))
     return rows
 
@@ -1082,8 +1236,9 @@ class _Film(gym.Wrapper):
 
         super().__init__(make_env(args, render_mode="rgb_array"))
         folder.mkdir(parents=True, exist_ok=True)
-        path, fps = folder.resolve() / "rl-video-episode-0.mp4", self.metadata.get("render_fps", 30)
-        self.writer, self.episodes = imageio.get_writer(path, fps=fps, macro_block_size=2), 0
+        fps = self.metadata.get("render_fps", 30)
+        self.writer = imageio.get_writer(folder.resolve() / "rl-video-episode-0.mp4", fps=fps, macro_block_size=2)
+        self.episodes = 0
 
     def reset(self, **kwargs: Any) -> Any:
         self.episodes += 1
@@ -1102,26 +1257,40 @@ class _Film(gym.Wrapper):
         self.env.close()
 
 
-# -------- The run: its folder, log, checkpoints and random state. --------
+def _try_evaluation(args: Args) -> None:
+    """Fail now, not after hours."""
+    if args.capture_video:
+        mend = "Run pip install 'imageio[ffmpeg]' pygame-ce. Headless MuJoCo also needs MUJOCO_GL=egl."
+        with explain("Can't film", mend), tempfile.TemporaryDirectory() as folder, _Film(args, Path(folder)) as env:
+            env.reset(seed=0)
+    if args.eval_every and args.eval_episodes:
+        with make_env(args):
+            try:
+                make_env(args).close()
+            except UserError as error:
+                raise UserError("This env can't be open twice. Drop --eval-every: the end is evaluated.") from error
+
+
+# -------- The run, then its signals, its log and its folder. --------
 
 
 class Run(contextlib.ExitStack):
-    """A run's envs, folder, log, checkpoints and signals. However its `with` block ends, _save_and_stop runs."""
+    """Counts a run's steps, and logs, evaluates and saves on the way. However its `with` block ends, it saves."""
 
     FORMAT = 2
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        self.args, self.began, self.updates, self.signal = args, time.time(), 0, 0
-        self.saved_step, self.evaluated_step, self.leaving = 0, -1, False
-        self.stats: dict[str, Any] = {}
+        self.args = args
+        self.began = time.time()
+        self.updates = 0
+        self.saved_step = 0
+        self.stats: dict = {}
         self.wandb: Any = None
+        self.signals = _Signals()
         self.group = re.sub(r"[^\w.+-]", "_", f"{args.env_id}__{args.exp_name}-{mode(args)}")
         self.name = f"{self.group}__{args.seed}__{int(self.began * 1000)}"
         self.dir = Path(args.run_dir or f"runs/{self.name}")
-        if getattr(args, "rescale_actions", False) is None:  # on, but for a run that began without it
-            old = read_config(self.dir) if args.resume else {}
-            vars(args)["rescale_actions"] = old.get("rescale_actions", not old)
         prepare_machine(args)
         _try_evaluation(args)
         seed_everything(args.seed)
@@ -1130,118 +1299,66 @@ class Run(contextlib.ExitStack):
 
     def start(self, **parts: Any) -> np.ndarray:
         """Open the run folder, restore `parts` if it holds a checkpoint, and return the first observations."""
-        args, self.parts = self.args, parts
+        args = self.args
+        envs = self.envs
+        optimizers = {name: x for name, x in vars(parts["agent"]).items() if isinstance(x, torch.optim.Optimizer)}
+        self.parts = parts | optimizers  # the agent's state_dict() lacks those
+        config = _as_json(dataclasses.asdict(args)) | envs.vector.metadata.get("spaces", {})
+        resumes = (self.dir / "checkpoint.pt").exists()
         if args.onednn:
             self.enter_context(onednn_matmuls(args.device))
-        if args.init_from and not (self.dir / "checkpoint.pt").exists():
-            self._init_from(Path(args.init_from))
+        if args.init_from and not resumes:
+            _init_from(Path(args.init_from), parts, config)
         with explain(f"Can't use {self.dir}", "Choose a --run-dir that is writable and not in use."):
             self.dir.mkdir(parents=True, exist_ok=True)
             self.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
-        if not args.resume and any((self.dir / f).exists() for f in ("config.json", "metrics.jsonl", "checkpoint.pt")):
-            raise UserError(f"{self.dir} already holds a run. Add --resume, or choose another --run-dir.")
-        old, config = read_config(self.dir), _as_json(dataclasses.asdict(args))
-        saved = config | _as_json(old)
-        if changed := [f"{flag(k)} was {old[k]}" for k in hyperparameters(args) if saved[k] != config[k]]:
-            raise UserError(f"Can't resume: {', '.join(changed)}. Keep the old values, or choose another --run-dir.")
-        if (self.dir / "checkpoint.pt").exists():
+        old = _earlier_config(self.dir, args, config)
+        if resumes:
             self.load()
-        self._open_log(old.get("total_timesteps", math.inf))
-        config |= {"mode": mode(args), "run_name": old.get("run_name", self.name), "wandb_id": old.get("wandb_id")}
+        self.evaluated_step = _trim_log(self.dir, self.saved_step, old.get("total_timesteps", math.inf))
+
+        config |= {
+            "mode": mode(args),
+            "run_name": old.get("run_name", self.name),
+            "wandb_id": old.get("wandb_id"),
+            "env_kwargs_typed": repr(args.env_kwargs),
+            "modules": _sibling_modules(),
+        }
         config |= {f"{m.__name__}_version": str(m.__version__) for m in (torch, gym, np)}
-        trains = self.envs.count < args.total_timesteps  # a run that trains nothing rewrites nothing
-        if args.track and (trains or self.evaluated_step < self.envs.count):
-            self.track(config if trains else _as_json(config | old))
+        trains = envs.count < args.total_timesteps  # a run that trains nothing rewrites nothing
+        if args.track and (trains or self.evaluated_step < envs.count):
+            self.track(config if trains else config | old)
         if trains:
-            self._write_record(config | {"env_kwargs_typed": repr(args.env_kwargs)})
+            _write_record(self.dir, config, self.saved_step)
         self.file = self.enter_context((self.dir / "metrics.jsonl").open("ab", buffering=0))
-        self._catch_signals()
+        self.signals.catch(self)
         self.push(self._save_and_stop)
-        print(f"{self.dir}: {mode(args)} on {args.device}, from step {self.envs.count}", flush=True)
-        if args.total_timesteps <= getattr(args, "learning_starts", 0):
-            _say("warning: --total-timesteps isn't above --learning-starts, so this run will make no update.")
-        fresh = self.envs.count == 0 and args.num_envs <= 1000  # env i gets seed + i, so each --seed owns 1,000
-        return self.envs.vector.reset(seed=1000 * args.seed % 2**31 if fresh else _mix(args.seed, self.envs.count))[0]
+        print(f"{self.dir}: {mode(args)} on {args.device}, from step {envs.count}", flush=True)
 
-    def _init_from(self, folder: Path) -> None:
-        config, state, agent = read_config(folder), read_checkpoint(folder), self.parts["agent"]
-        for name in ("norm_obs", "rescale_actions"):  # they say what the weights' inputs and outputs mean
-            if bool(config.get(name)) != bool(getattr(self.args, name, False)):
-                raise UserError(f"{folder} needs {flag(name)}={bool(config.get(name))}. Add that flag.")
-        new = tuple(f"{name}." for name, module in agent.named_modules() if isinstance(module, Optimizer))
-        new += () if config.get("autotune") and getattr(self.args, "autotune", False) else ("log_alpha",)
-        with explain(f"Can't start from {folder}", "Use its script, --hidden-sizes and spaces."):
-            weights = {name: x for name, x in state["agent"].items() if not name.startswith(new)}
-            agent.load_state_dict({name: x for name, x in agent.state_dict().items() if name.startswith(new)} | weights)
-            for name in self.parts.keys() & {"obs_norm", "return_norm"}:
-                self.parts[name].load_state_dict(state[name])
+        fresh = envs.count == 0 and args.num_envs <= 1000  # env i gets seed + i, so each --seed owns 1,000
+        obs, _ = envs.vector.reset(seed=1000 * args.seed % 2**31 if fresh else _mix(args.seed, envs.count))
+        return obs
 
-    def _open_log(self, old_total: float) -> None:
-        """Rows after the checkpoint are about to be redone, so they move to another file, as do torn ones."""
-        path, kept, dropped = self.dir / "metrics.jsonl", list[bytes](), list[bytes]()
-        for line in path.read_bytes().splitlines() if path.exists() else []:
-            row = {"global_step": math.nan}
-            with contextlib.suppress(ValueError):
-                row = json.loads(line)
-            if row["global_step"] >= old_total and not self.saved_step:
-                raise UserError(f"{self.dir} has finished, and has no checkpoint. Choose another --run-dir.")
-            (kept if row["global_step"] <= self.saved_step else dropped).append(line + b"\n")
-            if row["global_step"] <= self.saved_step and "eval/return_mean" in row:
-                self.evaluated_step = int(row["global_step"])
-        if dropped:
-            with open(self.dir / "metrics-dropped.jsonl", "ab") as file:
-                file.writelines(dropped)
-        if path.exists() and path.stat().st_size != sum(map(len, kept)):
-            write_atomically(path, lambda file: file.writelines(kept))
-
-    def _write_record(self, config: dict[str, Any]) -> None:
-        write_atomically(self.dir / "config.json", lambda file: file.write(json.dumps(config, indent=1).encode()))
-        script = self.dir / "script.py"
-        if SOURCE:
-            if self.saved_step and script.exists() and script.read_bytes() != SOURCE:
-                script.replace(self.dir / f"script-until-{self.saved_step}.py")
-            write_atomically(script, lambda file: file.write(SOURCE))
-        if SOURCE and self.wandb:
-            self.wandb.save(script, base_path=self.dir, policy="now")
-
-    def _catch_signals(self) -> None:
-        names = ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGVTALRM", "SIGPROF", "SIGPWR")
-        fatal = [n for n in signal.Signals if n.name in names and signal.getsignal(n) == signal.SIG_DFL]
-        self.timer = threading.Timer(5, lambda: os.kill(os.getpid(), self.signal))  # for a step that hangs
-        with contextlib.suppress(ValueError):  # only the main thread may handle signals
-            for number in (signal.SIGINT, signal.SIGTERM, *fatal):
-                self.callback(signal.signal, number, signal.signal(number, self._on_signal))
-
-    def _on_signal(self, number: int, frame: Any) -> None:
-        if self.leaving:
-            return
-        if self.signal:
-            raise SystemExit(128 + number)
-        self.signal = number
-        self.timer.start()
-        _say("Stopping: saving after this step, or in 5 seconds. Signal again to save and exit at once.")
-
-    def _save_and_stop(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        self.leaving = True
-        self.timer.cancel()
+    def _save_and_stop(self, kind: Any, error: Any, traceback: Any) -> None:
         try:
-            if self.envs.count > self.saved_step:
-                self.save()
+            with self.signals.held():
+                if self.envs.count > self.saved_step:
+                    self.save()
         except UserError as refusal:
             if error is None:
                 raise
             _say(f"Not saved, so any earlier checkpoint stays. {str(refusal).splitlines()[0]}")
-        self.leaving = False
-        if self.saved_step and (error or self.signal):
+        if self.saved_step and (error or self.signals.number):
             _say(f"Saved at step {self.saved_step}. Continue with --run-dir {shlex.quote(str(self.dir))} --resume")
-        if self.signal:  # it may have killed the compiler or the output's reader, whose errors are then no news
-            raise SystemExit(128 + self.signal)
+        self.signals.obey()  # it may have killed the compiler or the output's reader, whose errors are then no news
         if self.args.compile and isinstance(error, torch._dynamo.exc.BackendCompilerFailed):
-            cause = next((line for line in str(error).splitlines() if "error:" in line), str(error))
+            cause = re.search(".*error:.*", str(error))  # the C++ compiler's, amid its command lines
             mend = "Check the compiler, and keep Python and TORCHINDUCTOR_CACHE_DIR on usable paths without spaces."
-            raise UserError(f"Compiling failed: {' '.join(cause.split())[:300]}\n{mend}") from error
+            with explain("Compiling failed", mend):
+                raise RuntimeError(cause[0] if cause else error)
 
-    def track(self, config: dict[str, Any]) -> None:
+    def track(self, config: dict) -> None:
+        """Open the run's wandb run, or continue it."""
         args = self.args
         with explain("wandb can't start", "Run wandb login, or set WANDB_MODE=offline."):
             import wandb
@@ -1256,93 +1373,109 @@ class Run(contextlib.ExitStack):
                 dir=self.dir,
             )
         # 255 is what wandb itself reports for a run that Ctrl-C has stopped
-        self.push(lambda _, error, __: self.wandb.finish(exit_code=255 if self.signal else int(error is not None)))
+        self.push(lambda _, error, __: self.wandb.finish(255 if self.signals.number else int(error is not None)))
         config["wandb_id"] = self.wandb.id
         self.wandb.config.update(config, allow_val_change=True)
         self.wandb.define_metric("*", step_metric="global_step")  # wandb's own step can't go back after a resume
+        Path(self.wandb.dir, "script.py").write_bytes(SOURCE)  # wandb uploads that folder
 
     def steps(self) -> Iterator[int]:
         """Yields the env step count until training is over. Logs, evaluates and saves between iterations."""
-        args, envs = self.args, self.envs
+        args = self.args
+        envs = self.envs
         bar = self.enter_context(tqdm(total=args.total_timesteps, initial=envs.count, unit=" steps", disable=None))
-        self.last_report = envs.count, time.time()
-        chores: list[Any] = [(args.log_every, lambda: self.report(bar)), (args.eval_every, self.evaluate)]
-        chores += [(args.save_every, self.save), (100, lambda: bar.update(envs.count - bar.n))]
-        chores, due = [(every, chore) for every, chore in chores if every], 0
+        self.last_report = (envs.count, time.time())
+        chores: list = [
+            (100, lambda: bar.update(envs.count - bar.n)),
+            (args.log_every, lambda: self.report(bar)),
+            (args.eval_every, self.evaluate),
+            (args.save_every, self.save),
+        ]
+        due = 0  # no chore falls before this step
         while (step := envs.count) < args.total_timesteps:
+            self.signals.obey()
             yield step
             if due <= envs.count < args.total_timesteps:
                 for every, chore in chores:
-                    if envs.count // every > step // every:
+                    if every and envs.count // every > step // every:
                         chore()
-                due = min((envs.count // every + 1) * every for every, _ in chores)
-            if self.signal and envs.count < args.total_timesteps:
-                raise SystemExit(128 + self.signal)
+                due = min((envs.count // every + 1) * every for every, _ in chores if every)
         if envs.count > self.saved_step:
-            bar.update(envs.count - bar.n)
             self.report(bar)
             self.save()
-        if self.evaluated_step < envs.count and not self.signal:
+        if self.evaluated_step < envs.count and not self.signals.number:
             envs.vector.close()  # some simulators allow one open instance
             self.evaluate()
 
-    def log(self, row: dict[str, float]) -> None:
-        row = {"global_step": self.envs.count, "charts/wall_time": round(time.time() - self.began, 3), **row}
+    def log(self, row: dict) -> None:
+        row = {"global_step": self.envs.count, "charts/wall_time": round(time.time() - self.began, 3)} | row
         line = json.dumps(row).encode() + b"\n"
         with explain("Can't write the log", "Free some disk space, then --resume."):
-            if (written := self.file.write(line)) < len(line):  # one unbuffered write, so a kill can't tear a row
+            written = self.file.write(line)  # one unbuffered write, so a kill can't tear a row
+            if written < len(line):
                 self.file.truncate(self.file.tell() - written)
                 raise OSError("the disk is full")
         if self.wandb:
             self.wandb.log(row)
 
-    def checked_stats(self, *tensors: Tensor) -> dict[str, float]:
-        stats = {name if "/" in name else f"losses/{name}": float(value) for name, value in self.stats.items()}
-        if not all(map(math.isfinite, stats.values())) or any(x.isnan().any() for x in tensors):
+    def checked_stats(self, *tensors: Tensor) -> dict:
+        """`stats` as numbers, or lists for vectors. Stops the run on a NaN in them or in `tensors`."""
+        stats = {}
+        for name, value in self.stats.items():
+            key = name if "/" in name else f"losses/{name}"
+            stats[key] = value.squeeze().tolist() if hasattr(value, "squeeze") else value
+        if not all(np.isfinite(x).all() for x in stats.values()) or any(x.isnan().any() for x in tensors):
             raise UserError(f"Training diverged: NaN in the loss or weights by step {self.envs.count}. Lower the rate.")
         return stats
 
     def report(self, bar: tqdm) -> None:
-        step, total, recent = self.envs.count, self.args.total_timesteps, self.envs.recent
-        stats = self.checked_stats()
-        sps = (step - self.last_report[0]) / max(time.time() - self.last_report[1], 1e-9)
-        self.log(stats | {"charts/SPS": sps})
-        self.last_report = step, time.time()
-        text = f"return {np.mean(recent):.1f}" if recent else "no episode yet"
+        step = self.envs.count
+        last_step, last_time = self.last_report
+        sps = (step - last_step) / max(time.time() - last_time, 1e-9)
+        self.log(self.checked_stats() | {"charts/SPS": sps})
+        self.last_report = (step, time.time())
+        text = f"return {np.mean(self.envs.recent):.1f}" if self.envs.recent else "no episode yet"
         if bar.disable:
-            left = tqdm.format_interval(max(total - step, 0) / sps)
-            print(f"step {step}/{total}  {sps:.0f} steps/s  {text}  {left} left", flush=True)
+            left = tqdm.format_interval(max(self.args.total_timesteps - step, 0) / sps)
+            print(f"step {step}/{self.args.total_timesteps}  {sps:.0f} steps/s  {text}  {left} left", flush=True)
         else:
+            bar.n = step
             bar.set_postfix_str(text)
 
     def evaluate(self) -> None:
         if not self.args.eval_episodes:
             return
-        video = self.dir / "videos" / f"step-{self.envs.count}" if self.args.capture_video else None
+        video = self.dir / f"videos/step-{self.envs.count}" if self.args.capture_video else None
         rows = _play(self.parts["agent"], self.args, video)
         returns = [row["charts/episodic_return"] for row in rows]
         for value in returns:
             self.log({"eval/episodic_return": value})
-        keys = dict.fromkeys(key for row in rows for key in row if key.startswith("info/"))
-        means = {f"eval/{key}": float(np.mean([row[key] for row in rows if key in row])) for key in keys}
-        if "info/is_success" in keys:  # an episode that doesn't say has failed
-            means["eval/success_rate"] = float(np.mean([row.get("info/is_success", 0) for row in rows]))
-        self.log({"eval/return_mean": float(np.mean(returns)), "eval/return_std": float(np.std(returns))} | means)
+        summary = {"eval/return_mean": np.mean(returns), "eval/return_std": np.std(returns)}
+        for key in sorted({key for row in rows for key in row if key.startswith("info/")}):
+            summary[f"eval/{key}"] = np.mean([row[key] for row in rows if key in row])
+        if "eval/info/is_success" in summary:  # an episode that doesn't say has failed
+            summary["eval/success_rate"] = np.mean([row.get("info/is_success", 0) for row in rows])
+        self.log(summary)
         tqdm.write(f"step {self.envs.count}: greedy return {np.mean(returns):.1f} +/- {np.std(returns):.1f}")
         if video and self.wandb:
             import wandb
 
-            clip = wandb.Video(str(next(video.glob("*.mp4"))), format="mp4")
+            clip = wandb.Video(f"{video}/rl-video-episode-0.mp4", format="mp4")
             self.wandb.log({"global_step": self.envs.count, "eval/video": clip})
 
     def save(self) -> None:
         self.checked_stats(*self.parts["agent"].state_dict().values())  # never replace a good checkpoint with NaNs
         with contextlib.suppress(OSError):  # a log that fails is no reason to lose the weights
-            os.fsync(self.file.fileno())
+            os.fsync(self.file)
         state = {name: part.state_dict() for name, part in self.parts.items()}
-        state |= {"format": self.FORMAT, "global_step": self.envs.count, "updates": self.updates}
-        state |= {"wall_time": time.time() - self.began, "log_bytes": os.fstat(self.file.fileno()).st_size}
-        state |= {"random": random_state(self.args.device)}
+        state |= {
+            "format": self.FORMAT,
+            "global_step": self.envs.count,
+            "updates": self.updates,
+            "wall_time": time.time() - self.began,
+            "log_bytes": self.file.seek(0, os.SEEK_END),
+            "random": random_state(self.args.device),
+        }
         write_atomically(self.dir / "checkpoint.pt", lambda file: torch.save(state, file))
         self.saved_step = self.envs.count
 
@@ -1352,72 +1485,187 @@ class Run(contextlib.ExitStack):
             for name, part in self.parts.items():
                 part.load_state_dict(state[name])
         self.envs.count = self.saved_step = state["global_step"]
-        self.updates, self.began = state["updates"], self.began - state["wall_time"]
+        self.updates = state["updates"]
+        self.began -= state["wall_time"]
         set_random_state(state["random"], self.args.device)
-        if self.envs.count >= self.args.total_timesteps:
+        if self.saved_step >= self.args.total_timesteps:
             print(f"This run finished at step {self.envs.count}. Raise --total-timesteps to extend it.")
         return state["log_bytes"]
 
 
-def _try_evaluation(args: Args) -> None:
-    """Fail now, not after hours."""
-    if args.capture_video:
-        mend = "Run pip install 'imageio[ffmpeg]' pygame-ce. Headless MuJoCo also needs MUJOCO_GL=egl."
-        with explain("Can't film", mend), tempfile.TemporaryDirectory() as folder, _Film(args, Path(folder)) as env:
-            env.reset(seed=0)
-    if args.eval_every and args.eval_episodes:
-        with make_env(args):
-            try:
-                make_env(args).close()
-            except UserError as error:
-                raise UserError(
-                    "This env can't be open twice. Drop --eval-every: the end is still evaluated."
-                ) from error
+class _Signals:
+    """The first signal is only noted, so that the step can end. A second, or 5 seconds, stops the run at once."""
+
+    number = 0  # of the first signal
+    holding = False
+
+    def catch(self, run: contextlib.ExitStack) -> None:
+        """Until the run ends, handle SIGINT, SIGTERM, and any other signal that would kill it."""
+        others = "SIG(HUP|QUIT|USR.|ALRM|XCPU|VTALRM|PROF|PWR)"
+        fatal = [n for n in signal.Signals if re.match(others, n.name) and signal.getsignal(n) == signal.SIG_DFL]
+        self.timer = threading.Timer(5, lambda: os.kill(os.getpid(), self.number))  # for a step that hangs
+        with contextlib.suppress(ValueError):  # only the main thread may handle signals
+            for number in (signal.SIGINT, signal.SIGTERM, *fatal):
+                previous = signal.signal(number, self._note)
+                run.callback(signal.signal, number, previous)
+
+    def _note(self, number: int, frame: object) -> None:
+        if self.holding:
+            return
+        self.obey()
+        self.number = number
+        self.timer.start()
+        _say("Stopping: saving after this step, or in 5 seconds. Signal again to save and exit at once.")
+
+    def obey(self) -> None:
+        if self.number:
+            raise SystemExit(128 + self.number)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator:
+        """No signal cuts the last save short."""
+        self.holding = True
+        self.timer.cancel()
+        yield
+        self.holding = False
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    if not (folder / "config.json").exists() and not (folder / "checkpoint.pt").exists():
+def _trim_log(folder: Path, saved_step: int, old_total: float) -> int:
+    """Sets aside torn rows, and those after the checkpoint, which will be redone. Returns the last evaluated step."""
+    path = folder / "metrics.jsonl"
+    text = path.read_bytes() if path.exists() else b""
+    kept = []
+    dropped = []
+    evaluated_step = -1
+    for line in text.splitlines():
+        step = math.nan
+        with contextlib.suppress(ValueError):
+            step = json.loads(line)["global_step"]
+        if step >= old_total and not saved_step:
+            raise UserError(f"{folder} has finished, and has no checkpoint. Choose another --run-dir.")
+        if step <= saved_step:
+            kept.append(line + b"\n")
+            if b'"eval/return_mean"' in line:
+                evaluated_step = int(step)
+        else:
+            dropped.append(line + b"\n")
+    if dropped:
+        with open(folder / "metrics-dropped.jsonl", "ab") as file:
+            file.writelines(dropped)
+    if b"".join(kept) != text:
+        write_atomically(path, lambda file: file.writelines(kept))
+    return evaluated_step
+
+
+def _earlier_config(folder: Path, args: Args, config: dict) -> dict:
+    """That of the run in the folder, if there is one. Refuses a run that `config` can't continue."""
+    if not args.resume and any((folder / name).exists() for name in ("config.json", "metrics.jsonl", "checkpoint.pt")):
+        raise UserError(f"{folder} already holds a run. Add --resume, or choose another --run-dir.")
+    old = read_config(folder)
+    saved = config | _as_json(old)
+    kept = [*hyperparameters(args), "action_space"]
+    changed = [f"{flag(name)} was {old.get(name)}" for name in kept if saved.get(name) != config.get(name)]
+    if changed:
+        raise UserError(f"Can't resume: {', '.join(changed)}. Keep the old values, or choose another --run-dir.")
+    _require_same_layout(saved, config)
+    return old
+
+
+def _require_same_layout(old: dict, new: dict) -> None:
+    """Weights fit only observations whose parts have the same names, order and shapes."""
+    now = new.get("observation_space", "")
+    before = old.get("observation_space", now)
+    bounds = r"Box\([^(]*"  # which don't matter
+    if re.sub(bounds, "", before) != re.sub(bounds, "", now):
+        raise UserError(f"The weights were trained on {before}, and the env gives {now}. Restore the env.")
+
+
+def _init_from(folder: Path, parts: dict, config: dict) -> None:
+    """Take the weights and normalisers of a run of either size."""
+
+    def bare(name: str) -> str:  # a mini nests its layers less deeply
+        return re.sub(r"\.net\b|actor\.(?=log_std)", "", name)
+
+    old = read_config(folder)
+    agent = parts["agent"]
+    own = agent.state_dict()
+    names = {bare(name): name for name in own}
+    fresh = tuple(f"{name}." for name, module in agent.named_modules() if isinstance(module, Optimizer))
+    if not (old.get("autotune") and config.get("autotune")):
+        fresh += ("log_alpha",)
+    with explain(f"The weights of {old.get('exp_name')} in {folder} don't fit", "Use its script and --hidden-sizes."):
+        mini = folder / "weights.pt"
+        state = torch.load(mini, "cpu") if mini.exists() else read_checkpoint(folder)
+        weights = {names.get(bare(name), name): x for name, x in state["agent"].items()}
+        agent.load_state_dict(weights | {name: x for name, x in own.items() if name.startswith(fresh)})
+        for name in parts.keys() & {"obs_norm", "return_norm"}:
+            parts[name].load_state_dict(state[name])
+    _require_same_layout(old, config)
+    for name in ("norm_obs", "rescale_actions"):  # they say what the weights' inputs and outputs mean
+        if name in old and old[name] != config.get(name):
+            raise UserError(f"{folder} needs {flag(name)}={old[name]}. Add that flag.")
+
+
+def _write_record(folder: Path, config: dict, saved_step: int) -> None:
+    """The flags and the script. An earlier, different script is kept beside it."""
+    write_atomically(folder / "config.json", lambda file: file.write(json.dumps(config, indent=1).encode()))
+    script = folder / "script.py"
+    if SOURCE:
+        if saved_step and script.exists() and script.read_bytes() != SOURCE:
+            script.replace(folder / f"script-until-{saved_step}.py")
+        write_atomically(script, lambda file: file.write(SOURCE))
+
+
+def _sibling_modules() -> dict[str, int]:
+    """A checksum of each imported file beside this one, so that loading the run can notice an edit."""
+    files = _FILE.parent.glob("*.py")
+    return {file.stem: zlib.crc32(file.read_bytes()) for file in files if file.stem in sys.modules}
+
+
+def read_config(folder: Path) -> dict:
+    path = folder / "config.json"
+    if not path.exists() and not (folder / "checkpoint.pt").exists():
         return {}
-    with explain(f"Can't read {folder / 'config.json'}", "Restore it, or choose another --run-dir."):
-        config = json.loads((folder / "config.json").read_bytes())
+    with explain(f"Can't read {path}", "Restore it, or choose another --run-dir."):
+        config = json.loads(path.read_bytes())
         typed = _literal(config.get("env_kwargs_typed", ""), None)  # JSON turns tuples to lists, and keys to text
     return config | {"env_kwargs": typed} if typed and _as_json(typed) == config["env_kwargs"] else config
 
 
-def read_checkpoint(folder: Path) -> dict[str, Any]:
-    with explain(f"Can't read {folder / 'checkpoint.pt'}", "Restore it, or choose another folder."):
-        with zipfile.ZipFile(folder / "checkpoint.pt") as archive:
+def read_checkpoint(folder: Path) -> dict:
+    path = folder / "checkpoint.pt"
+    with explain(f"Can't read {path}", "Restore it, or choose another folder."):
+        with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch.load skips the checksums
                 raise ValueError("it is damaged")
-        state = torch.load(folder / "checkpoint.pt", map_location="cpu", weights_only=True, mmap=True)
+        state = torch.load(path, "cpu", weights_only=True, mmap=True)
         if state["format"] > Run.FORMAT:
             raise UserError(f"{folder} has checkpoint format {state['format']}. Open it with a newer script.")
-        return state | {"agent": _from_format_1(state["agent"])} if state["format"] == 1 else state
+        _upgrade_format_1(None, state["agent"])
+        return state
 
 
-def _from_format_1(agent: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Format 1 stacks the two critics' tensors, and has a pair of Adam moments for each tensor."""
-    new, moments = dict[str, Tensor](), defaultdict[str, list[Tensor]](list)
-    for name, x in agent.items():
+def _upgrade_format_1(agent: object, state: dict, *_: object) -> None:
+    """In place. Format 1 stacks the two critics' tensors, and has a pair of Adam moments for each tensor."""
+    moments = defaultdict(list)
+    for name in list(state):
         if match := re.fullmatch(r"(.*optimizer\.[mv])\d+", name):
-            moments[match[1]].append(x)
-        elif "critics.net." in name:
-            new |= {name.replace("critics.net.", f"critics.{i}."): x[i] for i in range(2)}
-        else:
-            new[name] = x
+            rows = 2 if name.startswith("critic_optimizer.") else 1
+            moments[match[1]].append(state.pop(name).reshape(rows, -1))
+        elif "critics.net.net." in name:
+            for i, x in enumerate(state.pop(name)):
+                state[name.replace("critics.net.", f"critics.{i}.")] = x
     for name, parts in moments.items():
-        rows = 2 if name.startswith("critic_optimizer.") else 1
-        new[name] = torch.cat([x.reshape(rows, -1) for x in parts], dim=1).flatten()
-    return new
+        state[name] = torch.cat(parts, dim=1).flatten()
 
 
-def write_atomically(path: Path, write: Callable[[Any], Any]) -> None:
+def write_atomically(path: Path, write: Callable) -> None:
     partial = path.with_suffix(".partial")
     try:
         with explain(f"Can't write {path}", "Free some disk space, then --resume."), open(partial, "wb") as file:
             write(file)
             file.flush()
-            os.fsync(file.fileno())
+            os.fsync(file)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -1443,63 +1691,58 @@ def _mix(*numbers: int) -> int:
 
 
 def seed_everything(seed: int) -> None:
-    for seeder in (random.seed, np.random.seed, torch.manual_seed):
-        seeder(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
 
 
-def random_state(device: str) -> dict[str, Any]:
-    numpy = [x.tolist() if isinstance(x, np.ndarray) else x for x in np.random.get_state()]
-    state = {"python": random.getstate(), "numpy": tuple(numpy), "torch": {"cpu": torch.get_rng_state()}}
-    if hasattr(module := getattr(torch, kind := torch.device(device).type, None), "get_rng_state"):
-        state["torch"][kind] = module.get_rng_state(device)  # type: ignore[index, union-attr]
-    return state
+def random_state(device: str) -> dict:
+    kind = torch.device(device).type
+    module: Any = getattr(torch, kind, None)
+    generators = {"cpu": torch.get_rng_state()}
+    if hasattr(module, "get_rng_state"):
+        generators[kind] = module.get_rng_state(device)
+    numpy = tuple(np.asarray(x).tolist() for x in np.random.get_state())  # weights_only loads no array
+    return {"python": random.getstate(), "numpy": numpy, "torch": generators}
 
 
-def set_random_state(state: dict[str, Any], device: str) -> None:
+def set_random_state(state: dict, device: str) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"]["cpu"])
-    if (kind := torch.device(device).type) != "cpu" and kind in state["torch"]:
+    kind = torch.device(device).type
+    if kind != "cpu" and kind in state["torch"]:
         getattr(torch, kind).set_rng_state(state["torch"][kind], device)
 
 
 def prepare_machine(args: Args) -> None:
+    """Check that this machine can do the run, and set what holds for the whole process."""
     with explain(f"Can't use --device {args.device}", "Use --device cpu, or install a torch built for that device."):
-        torch.zeros(1, device=args.device)
-    cuda, cpu = args.device.startswith("cuda"), torch.cpu.get_capabilities()
-    if args.cudagraphs and not cuda:
-        raise UserError("--cudagraphs needs a CUDA GPU. Add --device cuda, or drop --cudagraphs.")
-    if args.device.startswith("cuda:"):
-        torch.cuda.set_device(args.device)  # streams and graphs belong to the current device
-    if cuda:
+        device = torch.zeros(1, device=args.device).device
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # streams and graphs belong to the current device
         torch.backends.cudnn.allow_tf32 = False  # float32 convolutions, like the matmuls
-    if cuda and args.compile and not args.cudagraphs:
-        _say_once("Add --cudagraphs to launch each update's kernels at once.")
-    if getattr(args, "bf16", False) and args.device == "cpu" and not (cpu.get("avx512_bf16") or cpu.get("bf16")):
-        _say_once("This CPU has no bf16 instructions, so --bf16 will be far slower than float32.")
+        if args.compile and not args.cudagraphs:
+            _say_once("Add --cudagraphs to launch each update's kernels at once.")
+    elif args.cudagraphs:
+        raise UserError("--cudagraphs needs a CUDA GPU. Add --device cuda, or drop --cudagraphs.")
     if args.compile:
-        _need_compiler("--compile", "CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
-    if cuda and (args.compile or (hasattr(args, "num_critics") and getattr(args, "batched_values", False))):
-        _need_compiler("Triton", "CC", "gcc")  # torch's eager bmm uses Triton too
-    if args.compile or args.cudagraphs:
-        with explain("Can't use the compile cache", "Set TORCHINDUCTOR_CACHE_DIR to a folder that you can write."):
-            from torch._inductor.codecache import cache_dir  # private
+        with explain("Can't compile", "Install g++ or set CXX, and keep TORCHINDUCTOR_CACHE_DIR writable."):
+            from torch._inductor import codecache, cpp_builder  # private; compiling would ask them later
 
-            tempfile.TemporaryFile(dir=cache_dir()).close()
-        torch.compiler.reset()  # earlier runs in this process would count towards the recompile limit
+            cpp_builder.get_cpp_compiler()
+            tempfile.TemporaryFile(dir=codecache.cache_dir()).close()
+        if not Path(sysconfig.get_path("include"), "Python.h").exists():
+            raise UserError("--compile needs Python.h. Install Python's headers: python3-dev, or python3-devel.")
+    if args.compile or args.cudagraphs:
+        torch.compiler.reset()  # earlier runs in this process would count as recompiles
     torch.set_num_threads(args.num_threads)
-    threadpoolctl.threadpool_limits(args.num_threads)
+    threadpoolctl.threadpool_limits(args.num_threads)  # NumPy's BLAS has threads of its own
+    if max(args.hidden_sizes, default=0) >= 256 and args.device == "cpu" and args.num_threads == 1:
+        print("Networks this wide train faster on two cores. If one is spare, add --num-threads 2.")
     if args.keep_heap and sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         libc.mallopt(-1, 256 << 20)  # SPEED: M_TRIM_THRESHOLD and M_MMAP_THRESHOLD. By default glibc returns an
         libc.mallopt(-3, 32 << 20)  # update's temporaries to the kernel, and the next update faults them back in.
-
-
-def _need_compiler(user: str, variable: str, default: str) -> None:
-    if not shutil.which(compiler := os.environ.get(variable, default)):
-        kind = "C++" if variable == "CXX" else "C"
-        raise UserError(f"{user} needs a {kind} compiler and can't find {compiler}. Install it, or set {variable}.")
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        raise UserError(f"{user} needs Python.h. Install Python's headers: python3-dev, or python3-devel.")
 
 
 # -------- Errors and the command line. --------
@@ -1510,7 +1753,8 @@ class UserError(Exception):
 
 
 @contextlib.contextmanager
-def explain(problem: str, mend: str) -> Iterator[None]:
+def explain(problem: str, mend: str) -> Iterator:
+    """Turn any error in the block into a UserError."""
     try:
         yield
     except UserError:
@@ -1520,12 +1764,10 @@ def explain(problem: str, mend: str) -> Iterator[None]:
 
 
 def unsupported(space: gym.Space) -> UserError:
-    takers = {
-        gym.spaces.Box: "sac_fast.py, td3_fast.py or ppo_fast.py",
-        gym.spaces.Discrete: "dqn_fast.py or ppo_fast.py",
-    }
-    mend = takers.get(type(space), "ppo_fast.py, after mapping it to Discrete or Box with TransformAction in make_env")
-    return UserError(f"This script can't act in {space}. Use {mend}.")
+    return UserError(
+        f"This script can't act in {space}. sac_fast.py and td3_fast.py take a Box, dqn_fast.py Discrete, and "
+        "ppo_fast.py either. Map any other space to those with TransformAction in make_env."
+    )
 
 
 def _say(text: str) -> None:
@@ -1534,7 +1776,7 @@ def _say(text: str) -> None:
 
 
 def _say_once(text: str) -> None:
-    if text not in _SAID and multiprocessing.parent_process() is None:
+    if text not in _SAID and not multiprocessing.parent_process():
         _SAID.add(text)
         _say(text)
 
@@ -1549,26 +1791,20 @@ def _as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=repr, skipkeys=True))
 
 
-_SAID: set[str] = set()
-SOURCE = _FILE.read_bytes() if _FILE.is_file() else b""
+_SAID: set = set()
+SOURCE = _FILE.read_bytes() if _FILE.is_file() else b""  # now, as the file may be edited during a run
 ON_BY_DEFAULT = ("lerp", "batched_values", "fused_adam", "lean_envs", "keep_heap", "channels_last")
 _SWITCHES = (*ON_BY_DEFAULT, "onednn", "fuse_thin", "numpy_policy", "few_guards", "baseline", "compile", "cudagraphs")
-_RUN_FLAGS = ["device", "num_threads", "async_envs", "run_dir", "resume", "log_every", "save_every", "total_timesteps"]
-_RUN_FLAGS += ["eval_every", "eval_episodes", "eval_max_steps", "capture_video", "track", "exp_name"]
-_RUN_FLAGS += ["wandb_project_name", "wandb_entity", "wandb_group"]
-_FRACTIONS = ("gamma", "tau", "gae_lambda", "start_e", "end_e", "exploration_fraction")
-_COUNTS = ["total_timesteps", "buffer_size", "train_frequency", "policy_frequency", "target_network_frequency"]
-_COUNTS += ["gradient_steps", "num_steps", "num_minibatches", "update_epochs", "seq_len", "eval_max_steps"]
-_LIMITS = dict.fromkeys(_FRACTIONS, (0, 1)) | dict.fromkeys(_COUNTS, (1, 10**15))  # other numbers: 0 to 1e15
-_LIMITS |= {"hidden_sizes": (1, 16_384), "lstm_size": (1, 16_384), "num_critics": (1, 1000), "frame_stack": (1, 1000)}
-_LIMITS |= {"batch_size": (1, 2**20), "num_envs": (1, 65_536), "eval_episodes": (0, 100_000)}
-_LIMITS |= {"num_threads": (1, 1024), "seed": (0, 2**32 - 1)}
+_RUN_FLAGS = """
+    device num_threads async_envs run_dir resume log_every save_every total_timesteps eval_every eval_episodes
+    eval_max_steps capture_video track exp_name wandb_project_name wandb_entity wandb_group
+"""
 _CLEANRL = {  # its flags that we lack: the value that we match, and what to write for the other
-    "cuda": (False, "Write --device cuda for --cuda."),
-    "save_model": (True, "Drop --no-save-model: a run always writes checkpoint.pt."),
-    "upload_model": (False, "Drop --upload-model and --hf-entity, and upload the run folder yourself."),
-    "hf_entity": (None, "Drop --upload-model and --hf-entity, and upload the run folder yourself."),
-    "torch_deterministic": (False, "Drop --torch-deterministic: a seed fixes a run on a CPU."),
+    "cuda": ("False", "Write --device cuda for --cuda."),
+    "save_model": ("True", "Drop --no-save-model: a run always writes checkpoint.pt."),
+    "upload_model": ("False", "Drop --upload-model and --hf-entity, and upload the run folder yourself."),
+    "hf_entity": ("None", "Drop --upload-model and --hf-entity, and upload the run folder yourself."),
+    "torch_deterministic": ("False", "Drop --torch-deterministic: a seed fixes a run on a CPU."),
 }
 
 
@@ -1576,21 +1812,20 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def hyperparameters(args: Any) -> list[str]:
+def hyperparameters(args: Args) -> list[str]:
     """The fields that a resume must keep."""
-    return [field.name for field in dataclasses.fields(args) if field.name not in (*_SWITCHES, *_RUN_FLAGS)]
+    return [name for name in args.__dataclass_fields__ if name not in (*_SWITCHES, *_RUN_FLAGS.split())]
 
 
 def switch_defaults(args: Args) -> dict[str, bool]:
     defaults = {name: not args.baseline for name in ON_BY_DEFAULT if hasattr(args, name)}
-    amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") and has_onednn(args.device)
-    width = max(args.hidden_sizes, default=0)  # oneDNN's calls cost more, so small matmuls lose
-    big = width >= 256 or (args.compile and width * getattr(args, "batch_size", 0) >= 64 * 256)
-    defaults["onednn"] = amd and big and not args.baseline
-    fewer_launches = args.device.startswith("cuda") and not args.baseline
-    defaults["fuse_thin"] = args.compile and (fewer_launches or (defaults["onednn"] and args.onednn is not False))
-    defaults["few_guards"] = args.compile and not args.baseline
-    return defaults | {"numpy_policy": defaults["few_guards"] and args.device == "cpu" and not args.cudagraphs}
+    compiled = args.compile and not args.baseline
+    defaults["onednn"] = _onednn_gains(args)
+    defaults["fuse_thin"] = defaults["few_guards"] = compiled
+    defaults["numpy_policy"] = compiled and args.device == "cpu" and not args.cudagraphs
+    if "num_critics" in vars(args):  # batching them saves kernel launches, and a CPU has none to save
+        defaults["batched_values"] = compiled and args.device != "cpu"
+    return defaults
 
 
 def mode(args: Args) -> str:
@@ -1603,47 +1838,61 @@ def mode(args: Args) -> str:
 
 
 def settle(args: Args, counts: str = "", fractions: str = "") -> None:
-    """Fill in the switches that weren't named, and check each number against _LIMITS, or as a count or fraction."""
+    """Fill in the switches that weren't named, and check the run's flags, and those named as counts or fractions."""
     for name, on in switch_defaults(args).items():
-        setattr(args, name, on if getattr(args, name) is None else getattr(args, name))
-    limits = dict.fromkeys(counts.split(), (1, 10**15)) | dict.fromkeys(fractions.split(), (0, 1)) | _LIMITS
-    for name, value in vars(args).items():
-        low, high = (1, 1024) if name == "num_envs" and args.async_envs else limits.get(name, (0, 10**15))
-        for x in value if isinstance(value, tuple) else [value]:
-            if isinstance(x, int | float) and not low <= x <= high:
-                raise UserError(f"{flag(name)} is {x}. Choose a value from {low} to {high:.10g}.")
-    for wrong, message in [
-        (len(args.hidden_sizes) > 1024, "--hidden-sizes has over 1,024 layers. Give each layer's width."),
-        (args.resume and not args.run_dir, "--resume needs the run's folder. Add --run-dir."),
-        (args.numpy_policy and args.device != "cpu", "--numpy-policy reads weights on the CPU. Drop it, or --device."),
-        (args.capture_video and not args.eval_episodes, "--capture-video films evaluations. Raise --eval-episodes."),
-    ]:
-        if wrong:
-            raise UserError(message)
+        if getattr(args, name) is None:
+            setattr(args, name, on)
+    if args.wandb_project_name == "briskrl":
+        args.wandb_project_name = os.environ.get("WANDB_PROJECT", "briskrl")
+    _require(args, 0, 1, f"gamma {fractions}")
+    _require(args, 1, 1e15, f"total_timesteps eval_max_steps {counts}")
+    _require(args, 0, 1e15, "log_every save_every eval_every")
+    _require(args, 0, 2**32 - 1, "seed")
+    _require(args, 1, 16_384, "hidden_sizes")
+    _require(args, 0, 100_000, "eval_episodes")
+    _require(args, 1, 1024, "num_threads")
+    _require(args, 1, 1024 if args.async_envs else 65_536, "num_envs")
+    if len(args.hidden_sizes) > 1024:
+        raise UserError("--hidden-sizes has over 1,024 layers. Give each layer's width.")
+    if args.resume and not args.run_dir:
+        raise UserError("--resume needs the run's folder. Add --run-dir.")
+    if args.numpy_policy and args.device != "cpu":
+        raise UserError("--numpy-policy reads weights on the CPU. Drop it, or --device.")
+    if args.capture_video and not args.eval_episodes:
+        raise UserError("--capture-video films evaluations. Raise --eval-episodes.")
+
+
+def _require(args: Args, low: float, high: float, names: str) -> None:
+    """Refuse a number outside [low, high] in any of these flags."""
+    for name in names.split():
+        for value in np.ravel(getattr(args, name, None)):
+            if value is not None and not low <= value <= high:
+                flag = name.replace("_", "-")
+                raise UserError(f"--{flag} is {value}. Choose a value from {low} to {high:.10g}.")
 
 
 def _read_flags(argv: list[str]) -> dict[str, list[str]]:
     """Each flag's name and the words after it. --no-name is name, then False."""
-    typed: dict[str, list[str]] = {}
-    values: list[str] | None = None
+    typed = {}
     for word in argv:
         if word.startswith("--") or word == "-h":
             name, *values = word.lstrip("-").split("=", 1)
             name = name.replace("-", "_")
             if name.startswith("no_") and name not in Args.__dataclass_fields__:
-                name, values = name.removeprefix("no_"), ["False", *values]
+                name = name.removeprefix("no_")
+                values.insert(0, "False")
             typed["help" if name == "h" else name] = values
-        elif values is None:
-            raise UserError(f"{word} belongs to no flag. Write it as in --env-id {word}.")
-        else:
+        elif typed:
             values.append(word)
+        else:
+            raise UserError(f"{word} belongs to no flag. Write it as in --env-id {word}.")
     return typed
 
 
 def _whole_numbers(name: str, values: list[str]) -> list[str]:
     """1e6, [64, 64] and 64,64, as tyro reads them."""
     text = " ".join(values)
-    if re.search(r"\b\d,\d{3}\b|,0\d", text) and not text.startswith(("[", "(")):
+    if re.match(r"(?![\[(]).*(\b\d,\d{3}\b|,0\d)", text):  # 1,024 outside brackets
         raise UserError(f"{flag(name)} {text} is ambiguous. Write no commas in a number, and spaces between numbers.")
     words = re.findall(r"[^][(), ]+", text)
     return [str(float(word)).removesuffix(".0") if isinstance(_literal(word, None), float) else word for word in words]
@@ -1651,12 +1900,16 @@ def _whole_numbers(name: str, values: list[str]) -> list[str]:
 
 def parse_args(argv: list[str]) -> Args:
     """tyro, after respelling what people and wandb sweeps write: 1e6, --flag, --no-flag, --flag=false, [64, 64]."""
-    typed, hints, words, extra = _read_flags(argv), get_type_hints(Args), [], dict[str, Any]()
+    typed = _read_flags(argv)
+    hints = get_type_hints(Args)
+    words = []
+    extra: dict = {}  # what tyro doesn't read
     for name, values in typed.items():
         truth = [{"1": "True", "0": "False"}.get(value, value.capitalize()) for value in values] or ["True"]
         if name in _CLEANRL and name not in hints:
-            if truth != [str(_CLEANRL[name][0])]:
-                raise UserError(_CLEANRL[name][1])
+            ours, mend = _CLEANRL[name]
+            if truth != [ours]:
+                raise UserError(mend)
         elif name == "env_kwargs":
             with explain("Can't read --env-kwargs", """Write it as JSON: --env-kwargs '{"name": 1.5}'."""):
                 (text,) = values
@@ -1670,12 +1923,13 @@ def parse_args(argv: list[str]) -> Args:
             words += [flag(name), *_whole_numbers(name, values)]
         else:
             words += [f"{flag(name)}={values[0]}"] if len(values) == 1 else [flag(name), *values]
-    args = tyro.cli(Args, args=words, description=__doc__, config=(tyro.conf.FlagConversionOff,))
+    args = tyro.cli(Args, args=words, description=__doc__, config=[tyro.conf.FlagConversionOff])
     if args.resume:  # flags that aren't typed again keep their saved values, except the speed switches and the device
         kept = hints.keys() - {*_SWITCHES, "device", "run_dir", "resume", *typed}
-        old = {name: value for name, value in read_config(Path(str(args.run_dir))).items() if name in kept}
-        extra |= {name: tuple(value) if isinstance(value, list) else value for name, value in old.items()}
-        extra |= {name: None for name in switch_defaults(args) if name not in typed}  # they may follow a saved value
+        for name, value in read_config(Path(str(args.run_dir))).items():
+            if name in kept:
+                extra[name] = tuple(value) if isinstance(value, list) else value
+        extra |= dict.fromkeys(switch_defaults(args).keys() - typed)  # None again: they may follow a saved value
     return dataclasses.replace(args, **extra)
 
 

@@ -94,13 +94,11 @@ def test_bad_input_is_refused_before_anything_is_written(name, flags, named, tmp
     assert not any(tmp_path.iterdir())
 
 
-def test_a_missing_compiler_is_one_line_and_no_traceback():
-    result = launch("dqn", "--compile", env={"CXX": "no-such-compiler"})
-    assert result.returncode == 1
-    assert (
-        result.stderr
-        == "error: --compile needs a C++ compiler and can't find no-such-compiler. Install it, or set CXX.\n"
-    )
+@pytest.mark.parametrize("name", ["dqn", "dqn_mini"])
+def test_a_missing_compiler_is_named_before_training(name, tmp_path):
+    result = launch(name, "--compile", env={"CXX": "no-such-compiler"})
+    assert result.returncode == 1 and len(result.stderr.splitlines()) <= 2 and not any(tmp_path.iterdir())
+    assert "no-such-compiler" in result.stderr and "Install g++" in result.stderr
 
 
 @pytest.mark.parametrize("name", CORE)
