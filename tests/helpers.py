@@ -22,7 +22,7 @@ RECIPES = {title: (script, diff) for title, script, diff in RECIPES}
 SMALL = ["--hidden-sizes", "16", "16"]
 CATCH = ["--env-id=bench.envs:Catch-v0", "--hidden-sizes=16", "--num-envs=2"]
 CASES = {  # small runs on real tasks, for check
-    "sac": ("sac", [*SMALL, "--batch-size=32", "--fuse-thin"]),
+    "sac": ("sac", [*SMALL, "--batch-size=32"]),
     "td3": ("td3", [*SMALL, "--batch-size=32", "--num-envs=2", "--num-critics=3"]),
     "dqn": ("dqn", [*SMALL, "--double-q", "--tau=0.5", "--gradient-steps=2", "--start-e=0.3"]),
     "ppo": ("ppo", [*SMALL, "--target-kl=0.5"]),
@@ -40,7 +40,7 @@ CASES = {  # small runs on real tasks, for check
 
 
 def toy_id(env, **kwargs):
-    """An id that carries its kwargs, since a mini has no --env-kwargs."""
+    """An id that carries its kwargs."""
     name = "_".join([env, *[f"{key}_{value}" for key, value in kwargs.items()]]) + "-v0"
     if name not in gym.registry:
         gym.register(name, getattr(toys, env), disable_env_checker=True, kwargs=kwargs)
@@ -141,6 +141,16 @@ def edited(name, folder, *replacements):
     for old, new in replacements:
         assert source.count(old) == 1, old
         source = source.replace(old, new)
+    (folder / "edited.py").write_text(source)
+    return str(folder / "edited.py")
+
+
+def rewritten(name, folder, *substitutions):
+    """A copy edited by regular expressions, which lean on less of its text than `edited` does."""
+    source = scripts.find(name).read_text()
+    for pattern, replacement in substitutions:
+        source, count = re.subn(pattern, replacement, source, flags=re.M)
+        assert count, pattern
     (folder / "edited.py").write_text(source)
     return str(folder / "edited.py")
 

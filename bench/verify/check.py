@@ -1,6 +1,6 @@
 """Train a script in each fast mode beside its baseline, and compare every action, and every tensor after every update.
 
-Also checks that --compile never breaks the graph, and that the update and the policy can be captured: for real with
+Also counts --compile's graphs, and checks that the update and the policy can be captured: for real with
 --device cuda, and otherwise by a CPU stand-in.
 """
 
@@ -50,16 +50,16 @@ def short_run(module: Any, flags: list[str], updates: int, steps: int = 0) -> li
 
 def blame(error: BaseException, path: Path) -> str:
     """The error's gist, and the deepest line of the script's algorithm that it names or passed through."""
-    if isinstance(error, lockstep.Differs | SystemExit):
+    if isinstance(error, lockstep.Differs | SystemExit) or type(error).__name__ == "UserError":
         return str(error).removeprefix("error: ")
     source = path.read_text().splitlines()
-    ends = (scripts.FOOT, "def numpy_forward", "def speed_up")
+    ends = (scripts.FOOT, "# -------- That is all of", "def numpy_forward", "def speed_up")
     foot = next((i for i, line in enumerate(source) if line.startswith(ends)), len(source))
     lines = [frame.lineno or 0 for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
     lines += map(int, re.findall(rf'{re.escape(path.name)}(?:", line |:)(\d+)', str(error)))
     line = ([n for n in lines if n <= foot] or lines or [1])[-1]
     gist = (str(error).strip().splitlines() or [repr(error)])[0]
-    return f"{gist[:200]}\n    {path.name}:{line}: {source[line - 1].strip()}"
+    return f"{gist[:400]}\n    {path.name}:{line}: {source[line - 1].strip()}"
 
 
 def stray_tensors(agent: Any) -> list[str]:
@@ -83,14 +83,18 @@ def judge(path: Path, flags: list[str], mode: str, options: Options) -> output.R
         fault = blame(error, path)
     if not fault and not run.fast.updates:
         raise scripts.UserError("No update ran, so there is nothing to compare. Raise --steps, or name it `update`.")
-    if not fault and counters["graph_break"]:
-        fault = "the update isn't one graph. Keep fullgraph=True."
     if not fault and stand_in and stray_tensors(run.fast.agent):
         fault = f"{stray_tensors(run.fast.agent)[0]} would stay on the CPU. Make it an nn.Buffer."
     row: output.Row = {"mode": mode + " (stand-in)" * stand_in, "result": "FAIL" if fault else "ok"}
+    if stand_in and run.fast.advice and run.fast.advice in fault:  # nothing is wrong with what it computes
+        row["result"], fault = "stops: needs one graph", ""
     row |= {"steps": run.fast.steps, "updates": run.fast.updates, "difference": run.lasting, "largest": run.single}
     if "compile" in mode and not stand_in:
         row["graphs"] = counters["stats"]["unique_graphs"]
+        if not fault and (run.fast.advice or counters["graph_break"]):
+            row["result"] = f"right, but in {row['graphs']} graph" + "s" * (row["graphs"] != 1)
+    if run.fast.advice and row["result"] != "ok":
+        row["_advice"] = run.fast.advice
     return row | {"_fault": fault} if fault else row
 
 
@@ -113,6 +117,8 @@ def main(options: Options, flags: list[str]) -> None:
     rows = check(options, flags)
     print(output.table(rows))
     output.write_json(options.out, options.device, rows=rows)
+    for advice in dict.fromkeys(row["_advice"] for row in rows if "_advice" in row):
+        print(advice)
     if faults := [f"{row['mode']}: {row['_fault']}" for row in rows if "_fault" in row]:
         sys.exit("\n".join(faults))
     print(f"Looked at the first {rows[0]['steps']:,} env steps. An edit that acts later needs --steps to reach it.")

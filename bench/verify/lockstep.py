@@ -46,8 +46,11 @@ class _Trainer:
         self.module, self.pause = scripts.load(script), pause
         self.agent: Any = None
         self.steps, self.updates = 0, 0
+        self.advice = ""  # what the script has said about a break in its graph
         module = self.module
         module._say = lambda text: None
+        if hasattr(module, "_advice"):
+            self._after(module, "_advice", self._hear)
         self._after(module.Agent, "__init__", lambda _, agent, *__: self._adopt(agent))
         self._after(module, "speed_up" if scripts.is_mini(module) else "fast_update", self._watch_update)
         if scripts.is_mini(module):
@@ -64,6 +67,10 @@ class _Trainer:
     def _after(owner: Any, name: str, then: Callable[..., Any]) -> None:
         original = getattr(owner, name)
         setattr(owner, name, lambda *inputs, **kwargs: then(original(*inputs, **kwargs), *inputs))
+
+    def _hear(self, advice: str, *_: Any) -> str:
+        self.advice = advice
+        return advice
 
     def _adopt(self, agent: Any) -> None:
         self.agent = agent if self.agent is None else self.agent  # an edit may build more, to copy fresh weights from
@@ -163,7 +170,7 @@ class Comparison:
 
     def run(self) -> None:
         with contextlib.ExitStack() as stack:
-            stack.callback(setattr, MATMUL, "fp32_precision", MATMUL.fp32_precision)  # a mini leaves it set
+            stack.callback(setattr, MATMUL, "fp32_precision", MATMUL.fp32_precision)  # some copies leave it set
             self.baseline = stack.enter_context(contextlib.closing(_Baseline(self.script, self.flags, self.device)))
             if "cudagraphs" in self.mode and self.device == "cpu":
                 stack.enter_context(standin.fake_cuda(self.fast.module))

@@ -100,13 +100,14 @@ def fake_cuda(module: Any) -> Iterator[None]:
     def traced(fn: Any) -> Any:  # an interpreter's errors name the script's line
         return cuda_graph(torch.fx.Interpreter(fn).run if isinstance(fn, torch.fx.GraphModule) else fn)
 
-    def unchecked(args: Any) -> None:  # a mini refuses --cudagraphs on a CPU
+    def unchecked(args: Any) -> None:  # for a copy that refuses in its Args
         wanted, args.cudagraphs = args.cudagraphs, False
         post_init(args)
         args.cudagraphs = wanted
 
     stream, real_cpu, post_init = mock.Mock(), torch.Tensor.cpu, module.Args.__post_init__
-    prepare = getattr(module, "prepare_machine", None)
+    checker = "_set_up" if hasattr(module, "_set_up") else "prepare_machine"  # it refuses --cudagraphs on a CPU
+    prepare = getattr(module, checker, None)
     cuda_graph: Any = getattr(module, "CudaGraph", None)
     fakes: dict[str, Any] = {"CUDAGraph": Graph, "graph": capture, "stream": contextlib.nullcontext}
     patches: list[Any] = [
@@ -119,7 +120,7 @@ def fake_cuda(module: Any) -> Iterator[None]:
     else:  # a copy of a script that captures outside torch.compile
         patches.append(mock.patch.object(torch, "compile", lambda fn, **_: fn))
     if prepare:
-        patches.append(mock.patch.object(module, "prepare_machine", lambda a: prepare(replace(a, cudagraphs=False))))
+        patches.append(mock.patch.object(module, checker, lambda a: prepare(replace(a, cudagraphs=False))))
     else:
         patches.append(mock.patch.object(module.Args, "__post_init__", unchecked))
     with contextlib.ExitStack() as stack:

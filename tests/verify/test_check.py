@@ -1,27 +1,36 @@
 """check catches a planted fault of each kind, and says where."""
 
-import pytest
-from helpers import CASES, benchmark, edited, faults
+import re
 
-LOSS = "        loss = (q - target).square().mean()\n"
-LOOP = "    for step in range(1, args.total_timesteps + 1):\n"
-AGENT = "        self.optimizer = Optimizer(self.q.parameters(), args.learning_rate)\n"
-PHASE = [(AGENT, f"{AGENT}        self.phase = 'online'\n")]
-PHASE += [(LOSS, f"{LOSS}        loss = loss + q.mean() if self.phase == 'offline' else loss\n")]
-NO_GUARDS = [("not internal(g.name)", "False")]
-NO_RECAPTURE = [("== self.addresses:", "== self.addresses or self.addresses != [-1]:")]
-STALE_VIEWS = [('net._parameters["weight"].data_ptr()', "0"), ("bias.data_ptr()", "0")]
+import pytest
+from helpers import CASES, benchmark, faults, rewritten
+
+from bench import __main__ as cli
+
+OPTIMIZER = r"^ +self\.optimizer = .*(?=\)$)"
+NO_GUARDS = [(r"guard_filter_fn=\w+", "guard_filter_fn=lambda guards: [False] * len(guards)")]
+NO_RECAPTURE = [(r"== self\.addresses", r"\g<0> or self.addresses != [-1]")]
+STALE_VIEWS = [(r"_as_numpy\(net, .*", "_as_numpy(net)")]
 FLIP = "agent.q[-1].weight.data = agent.q[-1].weight.data.flip(0) * 9"
 
 
 def at(step, line):
-    return [(LOOP, f"{LOOP}        if step == {step}:\n            {line}\n")]
+    return [(r"^( +)for step in .*\n", rf"\g<0>\1    if step == {step}: {line}\n")]
+
+
+def in_init(line):
+    return [(r"^( +)(?=self\.optimizer = )", rf"\1{line}\n\1")]
+
+
+def in_update(line):
+    return [(r"^( +)(?=loss\.backward)", rf"\1{line}\n\1")]
 
 
 def only_compiled(option):
-    return [(AGENT, AGENT.replace("rate)", f"rate, **({option} if args.compile else {{}}))"))]
+    return [(OPTIMIZER, rf"\g<0>, **({option} if args.compile else {{}})")]
 
 
+PHASE = in_init("self.phase = 'online'") + in_update("loss = loss + q.mean() if self.phase == 'offline' else loss")
 PLANTED = {  # the edits to dqn_mini.py, the mode that must notice, and what it must say
     "stale acting weights": (STALE_VIEWS + at(150, FLIP), "compile", "the action at step 15"),
     "a frozen string": (PHASE + NO_GUARDS + at(155, "agent.phase = 'offline'"), "compile", "at step 160"),
@@ -30,35 +39,43 @@ PLANTED = {  # the edits to dqn_mini.py, the mode that must notice, and what it 
     "a rebound tensor": (NO_RECAPTURE + at(155, FLIP.replace(".q", ".target_q")), "cudagraphs", "step 160"),
     "a second optimizer's weight decay": (only_compiled({"weight_decay": 0.01}), "compile", "from step 110 on"),
     "a second optimizer's betas": (only_compiled({"betas": (0.89, 0.999)}), "compile", "differs"),
-    "wrong Polyak": ([("online.parameters()], args.tau)", "online.parameters()], 0.4)")], "eager", "target_q.0.bias"),
-    "a graph break": ([(LOSS, LOSS + "        print(loss)\n")], "compile", "print(loss)"),
-    "a Python bound": ([("draw % self.size", "draw % min(self.count, self.capacity)")], "compile", "replay.count"),
-    "a stray tensor": ([(AGENT, AGENT + "        self.scale = torch.ones(2)\n")], "cudagraphs", "scale would stay"),
+    "wrong Polyak": ([(r"(_foreach_lerp_\(.*)args\.tau", r"\g<1>0.4")], "eager", "target_q.0.bias"),
+    "a Python bound": ([(r"% self\.size", "% min(self.count, self.capacity)")], "compile", "replay.count"),
+    "a stray tensor": (in_init("self.scale = torch.ones(2)"), "cudagraphs", "scale would stay"),
+    "a wrong value after a break": (
+        in_update("print(q); loss = loss + self.args.compile * q.sum()"),
+        "compile",
+        "differs",
+    ),
 }
-for line in ("q.mean().item()", "q.cpu()", "q[q > 0]", "torch.tensor([1.0])", "torch.zeros(2)"):
-    PLANTED[line] = (
-        [(LOSS, f"{LOSS}        loss = loss + torch.zeros_like(q).add({line}).sum()\n")],
-        "cudagraphs",
-        line,
-    )
+for line in ("q.cpu()", "torch.tensor([1.0])", "torch.zeros(2)"):
+    PLANTED[line] = (in_update(f"loss = loss + torch.zeros_like(q).add({line}).sum()"), "cudagraphs", line)
 
 
 @pytest.mark.parametrize("fault", PLANTED)
 def test_check_names_a_planted_fault(fault, tmp_path, trace_only):
     edits, mode, named = PLANTED[fault]
-    (message,) = faults(edited("dqn_mini", tmp_path, *edits), CASES["dqn_mini"][1], mode, updates=24)
+    (message,) = faults(rewritten("dqn_mini", tmp_path, *edits), CASES["dqn_mini"][1], mode, updates=24)
     assert named in message
 
 
+@pytest.mark.parametrize("line", ["print(loss)", "loss = loss + q.mean().item()", "loss = loss + q[q > 0].sum()"])
+def test_check_tells_several_graphs_from_wrong(line, tmp_path, capsys, trace_only):
+    script = rewritten("dqn_mini", tmp_path, *in_update(line))
+    cli.main(["check", script, "--updates=8", "--modes", "compile", "cudagraphs", "--", "--hidden-sizes=8"])
+    out = capsys.readouterr().out
+    assert re.search(r"compile +\| right, but in \d graphs", out) and "stops: needs one graph" in out
+    assert out.count(f"`{line}`") == 1
+
+
 def test_check_catches_critics_that_batch_wrongly(tmp_path):
-    hook = "        self[1].net[0].register_forward_hook(lambda layer, x, y: 2 * y)\n"
-    line = "        if args.batched_values and not self._alike():\n"
-    script = edited("td3", tmp_path, (line, hook + line), (" and self._alike():", ":"))
-    assert "differs" in faults(script, CASES["td3"][1], "eager")[0]
+    hook = r"\g<0>        agent.critics[1].net[0].register_forward_hook(lambda layer, x, y: 2 * y)\n"
+    script = rewritten("td3", tmp_path, (r"^ +agent = Agent.*\n", hook), (r" and self\._alike\(\):", ":"))
+    assert "differs" in faults(script, CASES["td3"][1], "batched_values")[0]
 
 
 def test_steps_reach_a_late_edit_and_check_says_how_far_it_looked(tmp_path):
-    script = edited("dqn_mini", tmp_path, *at(5000, "args.gamma = 0.5 if args.lerp else args.gamma"))
+    script = rewritten("dqn_mini", tmp_path, *at(5000, "args.gamma = 0.5 if args.lerp else args.gamma"))
     short, long = (
         benchmark("check", script, "--modes=eager", *more, "--", "--hidden-sizes=8") for more in ([], ["--steps=6e3"])
     )

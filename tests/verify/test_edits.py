@@ -118,13 +118,13 @@ def test_an_attribute_given_to_one_critic_is_followed(tmp_path, trace_only):
         Path(script).read_text().replace("class QNetwork(nn.Module):\n", "class QNetwork(nn.Module):\n    gain = 1.0\n")
     )
     Path(script).write_text(source.replace("return self.net(torch.cat(", "return self.gain * self.net(torch.cat("))
-    assert faults(script, [*CASES["td3"][1], "--policy-frequency=1"], "compile", updates=16) == []
+    assert faults(script, [*CASES["td3"][1], "--policy-frequency=1"], "compile+batched_values", updates=16) == []
 
 
 @pytest.mark.parametrize(("name", "layer"), [("td3", "critics[1].net[1]"), ("td3_mini", "critics[1][1]")])
 def test_a_patched_layer_of_one_critic_is_followed(name, layer, tmp_path, trace_only):
     script = with_changes(name, tmp_path, {106: f"agent.{layer}.forward = torch.cos"}, prepare="pass")
-    assert faults(script, [*CASES[name][1], "--policy-frequency=1"], "compile", updates=16) == []
+    assert faults(script, [*CASES[name][1], "--policy-frequency=1"], "compile+batched_values", updates=16) == []
 
 
 def test_a_tensor_rebound_at_every_step_is_followed_or_stops_capture(tmp_path, trace_only):
@@ -136,21 +136,14 @@ def test_a_tensor_rebound_at_every_step_is_followed_or_stops_capture(tmp_path, t
 @pytest.mark.parametrize("name", ["dqn", "td3_mini"])
 def test_a_value_that_keeps_recompiling_is_named(name, tmp_path, trace_only):
     script = with_changes(name, tmp_path, {step: f"net[-1].scale = {1 + step / 100}" for step in range(48)})
-    with pytest.raises(SystemExit, match=r"\.scale.* keeps changing.*nn\.Buffer"):
+    with pytest.raises(Exception, match=r"\.scale.* keeps changing.*nn\.Buffer"):
         train(script, "run", *toy(name), "--compile")
-
-
-def test_backward_and_step_get_told_what_to_write(tmp_path, trace_only):
-    torch_s = "self.optimizer.zero_grad(); loss.backward(); self.optimizer.step()"
-    edits = [("= Optimizer(self.q", "= torch.optim.RMSprop(self.q"), ("self.optimizer.descend(loss)", torch_s)]
-    with pytest.raises(SystemExit, match=r"(?s)zero_grad.*Write optimizer\.descend\(loss\)"):
-        train(edited("dqn_mini", tmp_path, *edits), "run", *toy("dqn_mini"), "--compile")
 
 
 @pytest.mark.parametrize("name", ["sac", "td3", "sac_mini", "td3_mini"])
 def test_critics_are_ordinary_modules(name):
     module = scripts.load(name)
-    args = scripts.parse(module, ["--num-critics=3"])
+    args = scripts.parse(module, ["--num-critics=3", "--batched-values"])
     env = module.make_env(args)
     critics, inputs = module.Agent(args, env.observation_space, env.action_space).critics, torch.randn(5, 4).split(3, 1)
     layers = [layer for layer in critics.modules() if isinstance(layer, nn.Linear) and layer.weight.shape == (256, 256)]
@@ -179,4 +172,4 @@ def test_critics_are_ordinary_modules(name):
     ],
 )
 def test_batch_norm_and_torch_distributions_work(name, old, new, tmp_path, trace_only):
-    assert faults(edited(name, tmp_path, (old, new)), CASES[name][1], "eager", "compile", updates=8) == []
+    assert faults(edited(name, tmp_path, (old, new)), CASES[name][1], "batched_values", "compile", updates=8) == []

@@ -23,14 +23,14 @@ def test_every_eager_mode_and_capture_match_the_baseline(case):
 def test_compiling_matches_the_baseline_in_one_graph(case):
     """The minis are compiled in test_minis.py."""
     script, flags = CASES[case]
-    (row,) = check.check(check.Options(script, ("compile",)), flags)
-    assert (row.get("_fault"), row["graphs"]) == (None, 2 if script == "td3" else 1)
+    (row,) = check.check(check.Options(script, ("compile+batched_values" if case == "sac" else "compile",)), flags)
+    assert (row["result"], row["graphs"]) == ("ok", 2 if script == "td3" else 1)
 
 
-@pytest.mark.parametrize(("name", "layers"), [("td3", 3), ("td3_mini", 0)])
+@pytest.mark.parametrize(("name", "layers"), [("td3", 3), ("td3_mini", 3)])
 def test_plain_critics_stay_batched_when_traced(name, layers):
     module, graphs = scripts.load(name), []
-    args = scripts.parse(module, ["--num-critics=4"])
+    args = scripts.parse(module, ["--num-critics=4", "--batched-values"])
     env = module.make_env(args)
     critics = module.Agent(args, env.observation_space, env.action_space).critics
     torch.compile(critics, backend=lambda graph, _: graphs.append(graph) or graph)(*torch.zeros(5, 4).split(3, 1))
