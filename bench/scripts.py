@@ -1,14 +1,10 @@
-"""Find and load training scripts, ours or a user's copy, and the runs that they have saved."""
+"""Find and load training scripts, ours or a user's copy, and read their flags."""
 
-import dataclasses
 import importlib.util
 import itertools
 import json
 import os
-import re
 import sys
-import warnings
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +16,7 @@ FOOT = "# ======== The algorithm ends here."  # where the code shared by all ful
 COUNTER = itertools.count()
 _EXTRAS = {"matplotlib": "bench", "scipy": "bench", "submitit": "slurm", "imageio": "video", "mujoco": "mujoco"}
 _EXTRAS |= dict.fromkeys(("onnx", "onnxscript", "onnxruntime"), "export") | {"ale_py": "atari"}
-_EXTRAS |= dict.fromkeys(("stable_baselines3", "sb3_contrib", "sbx"), "peers")
+_EXTRAS |= dict.fromkeys(("stable_baselines3", "sb3_contrib", "sbx"), "peers") | {"rltools": "rltools"}
 
 
 class UserError(Exception):
@@ -59,12 +55,16 @@ def find(script: str | Path) -> Path:
 def load(script: str | Path) -> Any:
     """Import a fresh copy of the script, which the caller may patch freely."""
     path = find(script)
+    return execute(path, path.read_bytes())
+
+
+def execute(path: Path, source: bytes) -> Any:
     spec = importlib.util.spec_from_file_location(f"{path.stem.replace('.', '_')}_{next(COUNTER)}", path)
     if spec is None or spec.loader is None:
         raise UserError(f"{path} is not a Python file. Give a training script.")
     sys.path += [folder for folder in (str(path.parent), os.getcwd()) if folder not in sys.path]  # the user's modules
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))  # no __pycache__ in run folders
+    exec(compile(source, path, "exec"), vars(module))  # no __pycache__ in run folders
     if hasattr(module, "UserError"):
         USER_ERRORS.append(module.UserError)
     return module
@@ -92,13 +92,31 @@ def flags_for(module: Any, **values: Any) -> list[str]:
     return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if name in fields(module)]
 
 
+def spelled(values: dict[str, Any]) -> list[str]:
+    """Flags in the spelling that scripts of both sizes read."""
+    words = []
+    for name, value in values.items():
+        name = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{name}" if value else f"--no-{name}")
+        elif isinstance(value, list):
+            words += [f"--{name}", *map(str, value)]
+        else:
+            words.append(f"--{name}={value}")
+    return words
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def parse_args(module: Any, flags: list[str]) -> Any:
     if hasattr(module, "parse_args"):
         return module.parse_args(flags)
-    import tyro
-
-    flags = [re.sub(r"(?<![^=])[\d.]+e\d+$", lambda n: f"{float(n[0]):.0f}", word) for word in flags]  # as a mini does
-    return tyro.cli(module.Args, args=flags, prog=module.__file__, config=(tyro.conf.DisallowNone,))
+    parser = load("dqn_mini")  # a copy that has no parser of its own borrows one
+    parser.Args = module.Args
+    return parser.parse_args(flags)
 
 
 def parse(module: Any, flags: list[str]) -> Any:
@@ -126,14 +144,6 @@ def mode_flags(mode: str) -> list[str]:
     return [f"--{word.replace('_', '-')}" for word in mode.split("+") if word != "eager"]
 
 
-@dataclasses.dataclass
-class OpenRun:
-    module: Any
-    args: Any
-    agent: Any  # in eval mode, with its normalisers
-    step: int
-
-
 def read_config(folder: Path) -> dict[str, Any]:
     try:
         config = json.loads((folder / "config.json").read_bytes())
@@ -142,44 +152,8 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise UserError(f"{folder} is no run: it has no readable config.json. Give a run's own folder.") from error
 
 
-def open_run(folder: str | Path, device: str = "cpu", script: str | Path | None = None) -> OpenRun:
-    """A run of any script. This executes the folder's script.py, unless another `script` is named."""
-    import torch
-
-    config = read_config(folder := Path(folder))
-    path = next((folder / name for name in ("checkpoint.pt", "weights.pt") if (folder / name).exists()), None)
-    if path is None:
-        raise UserError(f"{folder} has no checkpoint.pt or weights.pt. Give a run that has saved; a mini saves last.")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():
-                raise zipfile.BadZipFile
-    except (zipfile.BadZipFile, OSError) as error:
-        raise UserError(f"{path} is cut off or damaged. Restore it from a copy.") from error
-    if not script and not (folder / "script.py").exists():
-        script = ALGOS / f"{config.get('exp_name')}.py"
-        if not script.exists():
-            raise UserError(f"{folder} has no script.py. Put the script that trained it there.")
-        warnings.warn(f"{folder} has no script.py, so the unedited {script.name} stands in.", stacklevel=2)
-    module = load(script or folder / "script.py")
-    if is_mini(module):
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    else:
-        config, state = {"rescale_actions": False} | module.read_config(folder), module.read_checkpoint(folder)
-    kept = {*fields(module)} - {*switches(module), "device", "resume"}
-    values = {name: tuple(x) if isinstance(x, list) else x for name, x in config.items() if name in kept}
-    args = module.Args(**values, device=device)
-    require(device)
-    with module.make_env(args) as env, torch.random.fork_rng(devices=[]):
-        agent = module.Agent(args, env.observation_space, env.action_space).to(device).eval()
-    try:
-        agent.load_state_dict(state["agent"])
-    except RuntimeError as error:
-        raise UserError(f"{path} doesn't fit the Agent in {module.__file__}: {' '.join(str(error).split())}") from error
-    for name in state.keys() & vars(agent).keys():  # the normalisers
-        part = getattr(agent, name)
-        if hasattr(part, "load_state_dict"):
-            part.load_state_dict(state[name])
-        else:
-            vars(part).update({key: x.numpy() if torch.is_tensor(x) else x for key, x in state[name].items()})
-    return OpenRun(module, args, agent, state.get("global_step", args.total_timesteps))
+def __getattr__(name: str) -> Any:
+    """open_run and OpenRun live in runs.py, and go by this module's name too."""
+    if name in ("open_run", "OpenRun"):
+        return getattr(importlib.import_module(".runs", __package__), name)
+    raise AttributeError(name)

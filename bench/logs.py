@@ -1,0 +1,102 @@
+"""Find run folders, and read chosen columns of their logs."""
+
+import array
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from .scripts import UserError
+
+EVALUATIONS = "evaluations.jsonl"  # where `evaluate --snapshots` keeps its results
+STEP = "global_step"
+TIME = "charts/wall_time"
+
+
+def run_folders(path: Path) -> set[Path]:
+    """Through links too, each folder once."""
+    seen = set()
+    found = set()
+    for name, subfolders, files in os.walk(path, followlinks=True):
+        folder = Path(name).resolve()
+        if folder in seen:
+            subfolders.clear()
+        elif "config.json" in files:
+            found.add(folder)
+        seen.add(folder)
+    return found
+
+
+@dataclasses.dataclass
+class Columns:
+    points: dict[str, np.ndarray]  # for each metric, [rows, 3]: the step, the seconds and the value
+    last: tuple[float, float]  # the step and seconds of the last row
+    skipped: list[str]  # notes on values that aren't finite numbers
+
+
+def read(path: Path, metrics: Iterable[str]) -> Columns:
+    """Streams the file, and parses only the rows that name one of the metrics."""
+    points = {metric: array.array("d") for metric in metrics}
+    spellings = {json.dumps(metric, ensure_ascii=plain) for metric in points for plain in (True, False)}
+    bad: dict[str, list[int]] = {}
+    tail = ["", ""]  # the last two lines: a live run may be in the middle of the last
+    number = 0
+    try:
+        with open(path if path.exists() else os.devnull, encoding="utf-8-sig") as file:
+            for number, line in enumerate(file, 1):
+                if line.isspace():
+                    continue
+                tail = [tail[1], line]
+                row = _parse(line) if any(spelling in line for spelling in spellings) else {}
+                for metric in points.keys() & row.keys():
+                    value = row[metric]
+                    if isinstance(value, int | float) and math.isfinite(value):
+                        points[metric].extend((row[STEP], row[TIME], value))
+                    else:
+                        bad.setdefault(metric, []).append(number)
+        row = _parse(tail[1]) or _parse(tail[0]) or {STEP: 0, TIME: 0}
+        last = (float(row[STEP]), float(row[TIME]))
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"Line {number} of {path} isn't a row with {STEP} and {TIME}. Mend it, or delete it."
+        ) from error
+    skipped = [
+        f"{path}: {metric} isn't a finite number on line {lines[0]}" + f" and {len(lines) - 1} more" * (len(lines) > 1)
+        for metric, lines in bad.items()
+    ]
+    return Columns({metric: np.reshape(x, (-1, 3)) for metric, x in points.items()}, last, skipped)
+
+
+def _parse(line: str) -> dict:
+    """Empty for a last line that is still being written."""
+    try:
+        return dict(json.loads(line))
+    except ValueError:
+        if line.endswith("\n"):
+            raise
+        return {}
+
+
+def evaluations(folder: Path, metric: str) -> dict[int, dict]:
+    """The kept evaluations that have this metric, by step. A later one replaces an earlier."""
+    path = folder / EVALUATIONS
+    lines = path.read_text("utf-8-sig").splitlines(keepends=True) if path.exists() else []
+    try:
+        rows = [_parse(line) for line in lines if not line.isspace()]
+        return {row[STEP]: row for row in rows if metric in row}
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged. Delete it, and evaluate again.") from error
+
+
+def metric_names(folder: Path) -> list[str]:
+    """All that the run has logged or kept."""
+    names = set()
+    for path in (folder / "metrics.jsonl", folder / EVALUATIONS):
+        with open(path if path.exists() else os.devnull, encoding="utf-8-sig") as file:
+            for line in filter(str.strip, file):
+                names.update(name for name in _parse(line) if "/" in name)
+    return sorted(names)
