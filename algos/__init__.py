@@ -8,7 +8,8 @@ def load(folder: str | Path, *, sample: bool = False, epsilon: float = 0.0, devi
     """The policy of a run. This runs the folder's script.py, so load only folders that you trust.
 
     `policy(obs)` takes the env's raw observation, or a batch, and gives an action for `env.step`. It is greedy unless
-    `sample` or `epsilon` is given. `script=` names a script to use in place of the folder's.
+    `sample` or `epsilon` is given. `step=` picks a snapshot by its step, or "best". `script=` names a script to use
+    in place of the folder's.
     """
     from briskrl.bench.policy import Policy
 

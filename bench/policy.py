@@ -1,7 +1,9 @@
 """A saved run's policy, from the env's raw observations to actions for its step."""
 
+import inspect
+import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -9,8 +11,11 @@ from unittest import mock
 import gymnasium as gym
 import numpy as np
 import torch
+from torch import Tensor
 
-from . import scripts
+from . import observations, runs, scripts, values
+from .scripts import UserError
+from .wrappers import Layers
 
 
 def leaves(space: Any, value: Any = None, name: str = "obs") -> Iterator[tuple[str, Any, Any]]:
@@ -22,17 +27,27 @@ def leaves(space: Any, value: Any = None, name: str = "obs") -> Iterator[tuple[s
         yield from leaves(part, None if value is None else value[key], f"{name}.{key}")
 
 
-class _Relay(gym.Wrapper):
-    """Stands under the wrappers in the env's place: it hands them `obs`, and keeps the action that they send down."""
+class _Episode:
+    """A full script's greedy policy for one episode, and an LSTM's memory of it."""
 
-    obs: Any = None
+    def __init__(self, run: runs.OpenRun) -> None:
+        self.memory: list[Tensor] = []  # h and c, [N, H] each; the script's own list
+        self.rows = 0  # N, once it has acted
+        self.greedy: Callable | None = None
+        if scripts.is_mini(run.module):
+            return
+        with mock.patch.object(run.module, "on_host", wraps=run.module.on_host) as on_host:
+            self.greedy = run.agent.greedy()
+        if hasattr(run.args, "lstm_size"):
+            step, _ = on_host.call_args.args
+            (self.memory,) = [x for x in inspect.getclosurevars(step).nonlocals.values() if isinstance(x, list)]
 
-    def reset(self, **kwargs: Any) -> Any:
-        return self.obs, {}
-
-    def step(self, action: Any) -> Any:
-        self.action = action
-        return self.obs, 0.0, False, False, {}
+    def fit(self, rows: int) -> None:
+        if self.memory and not self.rows:
+            self.memory[:] = [x.repeat(rows, 1) for x in self.memory]
+            self.rows = rows
+        elif self.memory and rows != self.rows:
+            raise UserError(f"The LSTM remembers {self.rows} envs, and got {rows}. Call reset() to change that.")
 
 
 class Policy:
@@ -48,101 +63,125 @@ class Policy:
         epsilon: float = 0.0,
         device: str = "cpu",
         script: str | None = None,
+        step: runs.Step = None,
+        env_id: str | None = None,
+        env_kwargs: dict[str, Any] | None = None,
     ) -> None:
         if not 0 <= epsilon <= 1:
-            raise scripts.UserError(f"epsilon is {epsilon}. Choose a value from 0 to 1.")
-        self.run, self.sample, self.epsilon = scripts.open_run(folder, device, script), sample, epsilon
-        self.outer, inner, self.wrappers = self._split()
-        self.outer.close()
-        self.observation_space, self.action_space = inner.env.observation_space, inner.env.action_space
-        self._relay = inner.env = _Relay(inner.env)
-        if self.wrappers and "atari" not in scripts.algorithm(self.run.module):
+            raise UserError(f"epsilon is {epsilon}. Choose a value from 0 to 1.")
+        self._adopt(runs.open_run(folder, device, script, step, env_id, env_kwargs), sample, epsilon)
+        if "NormalizeObservation" in self.wrappers:
+            warnings.warn(
+                "NormalizeObservation's statistics weren't saved, so this policy acts otherwise.", stacklevel=3
+            )
+        elif self.wrappers and "atari" not in scripts.algorithm(self.run.module):
             warnings.warn(f"This policy expects {self.wrappers} on its env. Use policy.make_env().", stacklevel=3)
+
+    def _adopt(self, run: runs.OpenRun, sample: bool, epsilon: float) -> None:
+        self.run = run
+        self.sample = sample
+        self.epsilon = epsilon
+        self._layers = Layers(run)
+        self._layers.cut_off()
+        self.outer = self._layers.outer
+        self.wrappers = self._layers.left
+        self.observation_space = self._layers.env.observation_space
+        self.action_space = self._layers.env.action_space
+        self._lock = threading.RLock()  # the wrappers hold one observation at a time
+        self._threads = threading.local()
         self.reset()
 
-    def _split(self, **kwargs: Any) -> tuple[Any, Any, list[str]]:
-        """The script's env; its last wrapper that the policy can stand in for; and the wrappers under that."""
-        made, make = [], gym.make
+    def __getstate__(self) -> tuple:
+        """The script's text and the weights travel, so the folder needn't."""
+        memory = (self._episode.memory, self._episode.rows)
+        return self.run.as_saved(), self.run.args.device, self.sample, self.epsilon, memory
 
-        def watched_make(*words: Any, **keywords: Any) -> Any:
-            made.append(make(*words, **keywords | kwargs))
-            return made[-1]
-
-        with mock.patch.object(gym, "make", watched_make):
-            outer = inner = gym.Wrapper[Any, Any, Any, Any](self.run.module.make_env(self.run.args))
-        while inner.env not in made and self._keeps_no_state(inner.env):
-            inner = inner.env  # type: ignore[assignment]
-        env, left = inner.env, list[str]()
-        while isinstance(env, gym.Wrapper) and env not in made:
-            env, left = env.env, [type(env).__name__, *left]
-        return outer, inner, left
-
-    def _keeps_no_state(self, env: Any) -> bool:
-        if isinstance(env, (getattr(self.run.module, "Adapter", ()), gym.wrappers.RecordEpisodeStatistics)):
-            return True
-        steps = (gym.ObservationWrapper.step, gym.ActionWrapper.step, gym.RewardWrapper.step)
-        plain = type(env).step in steps and type(env).reset in (gym.ObservationWrapper.reset, gym.Wrapper.reset)
-        return plain and not isinstance(env, gym.wrappers.NormalizeObservation)
+    def __setstate__(self, state: tuple) -> None:
+        saved, device, sample, epsilon, memory = state
+        self._adopt(runs.build(saved, device), sample, epsilon)
+        self._episode.memory[:], self._episode.rows = memory
 
     def make_env(self, **kwargs: Any) -> Any:
         """A new env of the kind that this policy acts in. kwargs, such as render_mode, go to gym.make."""
-        return self._split(**kwargs)[1].env
+        return Layers(self.run, **kwargs).bare_env()
 
     def make_agent_env(self, **kwargs: Any) -> Any:
         """The script's own env, with all its wrappers: the one that `act` acts in."""
-        return self._split(**kwargs)[0]
+        return Layers(self.run, **kwargs).outer
 
-    def reset(self) -> None:
-        """Forget the episode. An LSTM needs this before each one."""
-        agent, self._memory = self.run.agent, list[torch.Tensor]()
-        self._greedy = None if scripts.is_mini(self.run.module) else agent.greedy()
+    def reset(self, envs: Any = None) -> None:
+        """Forget the episode, as an LSTM must before each one. `envs`, indices or a mask, picks rows of a batch."""
+        with self._lock:
+            if envs is None:
+                self._latest = self._threads.episode = _Episode(self.run)
+            elif self._episode.rows:
+                keep = np.ones((self._episode.rows, 1), np.float32)
+                try:
+                    keep[np.asarray(envs) if np.size(envs) else []] = 0
+                except IndexError as error:
+                    raise UserError(f"The LSTM remembers {len(keep)} envs. Give indices or a mask of those.") from error
+                self._episode.memory[:] = [x * x.new_tensor(keep) for x in self._episode.memory]
+
+    @property
+    def _episode(self) -> _Episode:
+        """A thread that has called reset() has its own."""
+        if hasattr(self._threads, "episode"):
+            return self._threads.episode
+        if self._latest.memory:
+            warnings.warn("This thread shares the LSTM's memory with another. reset() gives it its own.", stacklevel=1)
+        return self._latest
 
     def __call__(self, obs: Any) -> Any:
-        name, space, first = next(leaves(self.observation_space, obs))
-        if np.shape(first) == space.shape:
-            return self._to_env(self.act(self._from_env(obs)[None])[0])
-        if np.shape(first)[1:] != space.shape:
+        with self._lock:
+            agent_obs, batched = self._from_env(obs)
+            actions = [self._layers.to_env(action) for action in self.act(agent_obs)]
+        return np.array(actions) if batched else actions[0]
+
+    def _from_env(self, obs: Any) -> tuple[np.ndarray, bool]:
+        """The agent's observations [N, ...], and whether obs was a batch."""
+        try:
+            singles, batched = observations.split(self.observation_space, obs)
+        except UserError as error:
             hint = " Take observations from policy.make_env()." if self.wrappers else ""
-            raise scripts.UserError(f"{name} has shape {np.shape(first)}, not {space.shape} or a batch of it.{hint}")
-        batch = gym.vector.utils.iterate(gym.vector.utils.batch_space(self.observation_space, len(first)), obs)
-        return np.array([self._to_env(action) for action in self.act(np.stack([*map(self._from_env, batch)]))])
+            raise UserError(f"{error}{hint}") from None
+        return np.stack([self._layers.from_env(single) for single in singles]), batched
 
-    def _from_env(self, obs: Any) -> np.ndarray:
-        self._relay.obs = obs
-        return np.asarray(self.outer.reset()[0])
+    def _as_input(self, obs: np.ndarray) -> np.ndarray:
+        return obs if "frame_stack" in vars(self.run.args) else obs.astype(np.float32)
 
-    def _to_env(self, action: Any) -> Any:
-        self.outer.step(action)
-        return self._relay.action
+    def _as_tensor(self, obs: np.ndarray) -> Tensor:
+        norm = getattr(self.run.agent, "obs_norm", None)
+        obs = self._as_input(obs)
+        return torch.as_tensor(norm.scale(obs) if norm else obs, device=self.run.args.device)
 
     @torch.no_grad()
     def act(self, obs: np.ndarray) -> np.ndarray:
         """The agent's own actions [N, ...] for its own observations [N, ...]: those outside all the wrappers."""
-        agent, args = self.run.agent, self.run.args
-        obs = obs if "frame_stack" in vars(args) else obs.astype(np.float32)
-        explores = self.sample and not hasattr(args, "end_e")
-        if self._greedy and not explores:
-            actions = self._greedy(obs)
-        else:
-            x = torch.as_tensor(agent.obs_norm.scale(obs) if hasattr(agent, "obs_norm") else obs, device=args.device)
-            actions = (self._explore(x) if explores else agent.greedy(x)).cpu().numpy()
+        args = self.run.args
+        with self._lock:
+            episode = self._episode
+            episode.fit(len(obs))
+            if self.sample and not hasattr(args, "end_e"):
+                actions = self._explore(self._as_tensor(obs), episode).cpu().numpy()
+            elif episode.greedy:
+                actions = episode.greedy(self._as_input(obs))
+            else:
+                actions = self.run.agent.greedy(self._as_tensor(obs)).cpu().numpy()
         if epsilon := self.epsilon or (self.sample and getattr(args, "end_e", 0)):  # DQN samples by its last epsilon
             for i in np.flatnonzero(np.random.random(len(obs)) < epsilon):
                 actions[i] = self._random_action()
         return actions
 
-    def _explore(self, obs: torch.Tensor) -> torch.Tensor:
-        agent, args = self.run.agent, self.run.args
-        if not hasattr(args, "num_steps"):
+    def _explore(self, obs: Tensor, episode: _Episode) -> Tensor:
+        agent = self.run.agent
+        if not hasattr(self.run.args, "num_steps"):
             return agent.explore(obs)
         if scripts.is_mini(self.run.module):
             return agent.greedy(obs, agent.noise(len(obs)))
-        noise = agent.actor.noise(1, len(obs), args.device)[0]
-        if hasattr(args, "lstm_size"):
-            out = agent.explore(obs, noise, *self._memory or [obs.new_zeros(len(obs), args.lstm_size)] * 2)
-            self._memory = list(out[1:3])
-        else:
-            out = agent.explore(obs, noise)
+        noise = agent.actor.noise(1, len(obs), self.run.args.device)[0]
+        out = agent.explore(obs, noise, *episode.memory)
+        if episode.memory:
+            episode.memory[:] = out[1:3]
         return out[0] if isinstance(out, tuple) else out
 
     def _random_action(self) -> Any:
@@ -150,3 +189,53 @@ class Policy:
         if isinstance(space, gym.spaces.Box):
             return np.random.uniform(-1, 1, space.shape)
         return np.random.randint(space.n if isinstance(space, gym.spaces.Discrete) else space.nvec)
+
+    def probabilities(self, obs: Any) -> np.ndarray:
+        """PPO with Discrete actions: the chance of each, from the space's first."""
+        return self._ask("probabilities", obs, lambda x: values.probabilities(self.run, x, self.outer.action_space.n))
+
+    def value(self, obs: Any) -> Any:
+        """PPO: the critic's discounted return from this state."""
+        return self._ask("value", obs, lambda x: values.value(self.run, x))
+
+    def q_values(self, obs: Any, action: Any = None) -> np.ndarray:
+        """DQN: each action's value. SAC and TD3: each critic's value of `action`, or else of the policy's own."""
+
+        def compute(x: Tensor) -> Tensor:
+            if not hasattr(self.run.agent, "critics"):
+                return values.discrete_q_values(self.run, x, self.outer.action_space.n)
+            own = self.act(x.cpu().numpy()) if action is None else self._from_env_actions(action, len(x))
+            return values.critics_q_values(self.run, x, x.new_tensor(own))
+
+        if action is not None and not hasattr(self.run.agent, "critics"):
+            raise UserError("Only SAC's and TD3's q_values take an action. Drop it.")
+        return self._ask("q_values", obs, compute)
+
+    @torch.no_grad()
+    def _ask(self, name: str, obs: Any, compute: Callable[[Tensor], Tensor]) -> Any:
+        """An LSTM answers for this observation as the episode's next, and doesn't remember it."""
+        offered = values.offered(self.run, self.outer.action_space)
+        if name not in offered:
+            raise UserError(f"This policy has no {name}. It has {' and '.join(offered)}.")
+        own = getattr(self.run.agent, name, None)
+        with self._lock:
+            agent_obs, batched = self._from_env(obs)
+            x = self._as_tensor(agent_obs)
+            self._episode.fit(len(x))
+            if self._episode.memory:
+                x, _ = self.run.agent.memory.step(x, *self._episode.memory)
+            out = (own if inspect.ismethod(own) else compute)(x).cpu().numpy()
+        return out if batched else out[0]
+
+    def _from_env_actions(self, actions: Any, rows: int) -> np.ndarray:
+        """Undoes the scaling from [-1, 1], and checks that by scaling again."""
+        ones = np.ones(self.outer.action_space.shape, np.float32)
+        low, high = (np.ravel(self._layers.to_env(x)).astype(float) for x in (-ones, ones))
+        if np.size(actions) != rows * low.size:
+            raise UserError(f"Give one action of {self.action_space} for each observation.")
+        actions = np.reshape(actions, (rows, -1))
+        own = (2 * actions - high - low) / np.where(high == low, 1, high - low)
+        again = [np.ravel(self._layers.to_env(action.astype(np.float32))) for action in own]
+        if not np.allclose(again, actions, atol=1e-3 * abs(high - low).max()):
+            raise UserError(f"The action is outside {self.action_space}, or make_env doesn't scale actions linearly.")
+        return own
