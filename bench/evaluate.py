@@ -1,8 +1,14 @@
-"""Evaluate or film a saved run, with the flags and the copy of the script that its folder holds."""
+"""Evaluate or film a saved run, its snapshots, or a folder of runs, each with its own flags and copy of the script."""
 
 import contextlib
 import dataclasses
+import json
 import random
+import shlex
+import sys
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +16,28 @@ import numpy as np
 import torch
 import tyro
 from gymnasium.error import DependencyNotInstalled
+from tqdm import tqdm
 
-from . import scripts
+from . import logs, runs, scripts
 from .policy import Policy
+from .scripts import UserError
 
 
 @dataclasses.dataclass
 class Options:
-    run: tyro.conf.Positional[Path]  # a run folder; its script.py is executed, so trust it as you would any code
+    run: tyro.conf.Positional[Path]  # a run, or a folder of runs; each script.py is executed, so trust it as any code
     episodes: int | None = None  # the run's --eval-episodes by default, or 20
     video: Path | None = None  # a folder for a film of the first episode
     script: str | None = None  # use this script instead of the folder's copy
     device: str = "cpu"
     sample: bool = False  # act as in training, where the default is greedy
     epsilon: float = 0.0  # the chance of a uniformly random action
+    snapshots: bool = False  # play every saved step, and keep the results in the run for `report`
+    step: str | None = None  # a saved step, or best; the last by default
+    env_id: str | None = None  # play on this env instead
+    env_kwargs: str = "{}"  # JSON, added to the run's own
+    max_steps: int | None = None  # where an episode is cut off; the run's --eval-max-steps by default, or 10,000
+    jobs: int = 0  # processes; 0 is one per core
 
 
 class SavedRun:
@@ -32,7 +46,10 @@ class SavedRun:
     def __init__(self, folder: str | Path, device: str = "cpu", script: str | None = None) -> None:
         self.policy = Policy(folder, device=device, script=script)
         run = self.policy.run
-        self.module, self.args, self.agent, self.step = run.module, run.args, run.agent, run.step
+        self.module = run.module
+        self.args = run.args
+        self.agent = run.agent
+        self.step = run.step
 
     def make_env(self, **kwargs: Any) -> Any:
         return self.policy.make_agent_env(**kwargs).env
@@ -41,9 +58,23 @@ class SavedRun:
         return [total for total, _ in play(self.policy, episodes, video)]
 
 
+@dataclasses.dataclass
+class _Episode:
+    total: float = 0.0
+    info: dict[str, Any] = dataclasses.field(default_factory=dict)  # the last
+    judged: bool = False  # whether any info said if it had succeeded
+    succeeded: bool = False  # at its last step
+    ever_succeeded: bool = False
+    cut: bool = True
+
+
 def play(policy: Policy, episodes: int, video: Path | None = None) -> list[tuple[float, dict[str, Any]]]:
     """Each episode's return and last info, on the seeds of a run's own evaluation."""
-    results = []
+    max_steps = getattr(policy.run.args, "eval_max_steps", 10_000)
+    return [(episode.total, episode.info) for episode in _episodes(policy, episodes, max_steps, video)]
+
+
+def _episodes(policy: Policy, count: int, max_steps: int, video: Path | None) -> Iterator[_Episode]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.callback(random.setstate, random.getstate())
@@ -52,19 +83,30 @@ def play(policy: Policy, episodes: int, video: Path | None = None) -> list[tuple
             seed(0)
         env = stack.enter_context(policy.make_agent_env(**{"render_mode": "rgb_array"} if video else {}))
         film = stack.enter_context(_writer(video, env)) if video else None
-        for episode in range(episodes):
-            policy.reset()
-            obs, total = env.reset(seed=1_000_000 + episode)[0], 0.0
-            for _ in range(getattr(policy.run.args, "eval_max_steps", 10_000)):
-                obs, reward, terminated, truncated, info = env.step(policy.act(np.asarray(obs)[None])[0])
-                total += np.asarray(reward).item()
-                if film and episode == 0:
-                    film.append_data(np.asarray(env.render()))
-                if terminated or truncated:
-                    break
-            inner = info.get("episode")
-            results.append((np.asarray(inner["r"]).item() if isinstance(inner, dict) else total, info))
-    return results
+        for i in range(count):
+            yield _episode(policy, env, 1_000_000 + i, max_steps, None if i else film)
+
+
+def _episode(policy: Policy, env: Any, seed: int, max_steps: int, film: Any) -> _Episode:
+    episode = _Episode()
+    policy.reset()
+    obs, _ = env.reset(seed=seed)
+    for _ in range(max_steps):
+        obs, reward, terminated, truncated, episode.info = env.step(policy.act(np.asarray(obs)[None])[0])
+        episode.total += np.asarray(reward).item()
+        success = episode.info.get("is_success", episode.info.get("success"))
+        episode.judged |= success is not None
+        episode.succeeded = bool(success)
+        episode.ever_succeeded |= episode.succeeded
+        if film:
+            film.append_data(np.asarray(env.render()))
+        if terminated or truncated:
+            episode.cut = False
+            break
+    recorded = episode.info.get("episode")
+    if isinstance(recorded, dict) and "r" in recorded:  # before any reward wrapper
+        episode.total = np.asarray(recorded["r"]).item()
+    return episode
 
 
 def _writer(folder: Path, env: Any) -> Any:
@@ -76,20 +118,172 @@ def _writer(folder: Path, env: Any) -> Any:
     return imageio.get_writer(folder.resolve() / "rl-video-episode-0.mp4", fps=fps, macro_block_size=2)
 
 
-def main(options: Options) -> None:
-    if not 0 <= (options.episodes or 0) <= 100_000:
-        raise scripts.UserError(f"--episodes is {options.episodes}. Choose a value from 1 to 100000.")
-    torch.set_num_threads(1)
-    policy = Policy(options.run, options.sample, options.epsilon, options.device, options.script)
-    episodes = options.episodes or getattr(policy.run.args, "eval_episodes", 0) or 20
+@dataclasses.dataclass
+class _Job:
+    """One saved step of one run."""
+
+    options: Options
+    folder: Path
+    step: int
+    episodes: int
+    max_steps: int
+    prefix: str  # of its metrics' names
+    seconds: float = 0.0  # that training took to reach the step
+    alone: bool = False  # so it shows its own progress
+
+    @property
+    def method(self) -> dict[str, int]:
+        return {"episodes": self.episodes, "max_steps": self.max_steps}
+
+
+def _env_kwargs(options: Options) -> dict[str, Any]:
     try:
-        returns, infos = zip(*play(policy, episodes, options.video))
-    except DependencyNotInstalled as error:
-        raise scripts.UserError(f"Can't film: {error}. Or run pip install 'briskrl[video]'.") from error
+        return dict(json.loads(options.env_kwargs))
+    except (ValueError, TypeError):
+        raise UserError("""Can't read --env-kwargs. Write it as JSON: --env-kwargs '{"g": 9.81}'.""") from None
+
+
+def _prefix(options: Options) -> str:
+    """`eval` for a run's own greedy evaluation. Any other is kept apart, under a name that says how it differs."""
+    changes = [options.env_id] if options.env_id else []
+    changes += [f"{name}={value!r}" for name, value in sorted(_env_kwargs(options).items())]
+    changes += ["sampled"] * options.sample
+    changes += [f"{name}={getattr(options, name)}" for name in ("epsilon", "script") if getattr(options, name)]
+    return f"eval-{','.join(changes)}" if changes else "eval"
+
+
+def _jobs(options: Options, folder: Path) -> tuple[list[_Job], int]:
+    """What is to be played of this run, and how many steps are done already."""
+    config = scripts.read_config(folder)
+    episodes = options.episodes or config.get("eval_episodes") or 20
+    max_steps = options.max_steps or config.get("eval_max_steps", 10_000)
+    steps = runs.saved_steps(folder) if options.snapshots else [runs.choose(folder, options.step)[0]]
+    jobs = [_Job(options, folder, step, episodes, max_steps, _prefix(options)) for step in steps]
+    if not options.snapshots:
+        return jobs, 0
+    if not runs.snapshots(folder):
+        print(
+            f"{folder} has only its last weights. For a curve, give a mini --save-every, or a full script --eval-every."
+        )
+    kept = logs.evaluations(folder, f"{_prefix(options)}/return_mean")
+    todo = [job for job in jobs if not job.method.items() <= kept.get(job.step, {}).items()]
+    if todo:
+        points = logs.read(folder / "metrics.jsonl", [logs.TIME]).points[logs.TIME]
+        for job in todo:
+            job.seconds = float(np.interp(job.step, [0, *points[:, 0]], [0, *points[:, 1]]))
+    return todo, len(jobs) - len(todo)
+
+
+def _run(job: _Job) -> tuple[dict[str, float] | str, list[str]]:
+    """The job's results or else its error, and its warnings. It may be in another process."""
+    options = job.options
+    torch.set_num_threads(1)
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            changes = (job.step, options.env_id, _env_kwargs(options))
+            policy = Policy(job.folder, options.sample, options.epsilon, options.device, options.script, *changes)
+            played = _episodes(policy, job.episodes, job.max_steps, options.video)
+            bar = tqdm(played, total=job.episodes, unit=" episodes", leave=False, disable=None if job.alone else True)
+            outcome: dict[str, float] | str = _summary(list(bar))
+        except DependencyNotInstalled as error:
+            outcome = f"Can't film: {error}. Or run pip install 'briskrl[video]'."
+        except tuple(scripts.USER_ERRORS) as error:
+            outcome = str(error)
+    notes = [str(warning.message) for warning in caught]
+    return outcome, [note for note in notes if "policy.make_env()" not in note]  # which is the env that it played
+
+
+def _summary(episodes: list[_Episode]) -> dict[str, float]:
+    returns = [episode.total for episode in episodes]
+    summary = {"return_mean": np.mean(returns), "return_std": np.std(returns)}
+    if any(episode.judged for episode in episodes):
+        summary["success_rate"] = np.mean([episode.succeeded for episode in episodes])
+        summary["ever_success_rate"] = np.mean([episode.ever_succeeded for episode in episodes])
+    return {name: float(x) for name, x in summary.items()} | {"cut": sum(episode.cut for episode in episodes)}
+
+
+def _line(job: _Job, summary: dict[str, float]) -> str:
+    options = job.options
     kind = f"epsilon {options.epsilon}" if options.epsilon else "sampled" if options.sample else "greedy"
-    line = (
-        f"step {policy.run.step}: {kind} return {np.mean(returns):.1f} +/- {np.std(returns):.1f}, {episodes} episodes"
-    )
-    if any("is_success" in info for info in infos):
-        line += f", success rate {np.mean([bool(info.get('is_success')) for info in infos]):.2f}"
-    print(line)
+    line = f"step {job.step}: {kind} return {summary['return_mean']:.1f} +/- {summary['return_std']:.1f}"
+    line += f", {job.episodes} episodes"
+    if "success_rate" in summary:
+        line += (
+            f", success rate {summary['success_rate']:.2f} at the end, {summary['ever_success_rate']:.2f} at any step"
+        )
+    if summary["cut"]:
+        line += f", {summary['cut']} cut off at {job.max_steps:,} steps (raise --max-steps)"
+    return line
+
+
+def _keep(job: _Job, summary: dict[str, float]) -> None:
+    row = {logs.STEP: job.step, logs.TIME: job.seconds, **job.method}
+    row |= {f"{job.prefix}/{name}": value for name, value in summary.items()}
+    with open(job.folder / logs.EVALUATIONS, "a") as file:
+        file.write(json.dumps(row) + "\n")
+
+
+def _refuse_nonsense(options: Options, folders: list[Path]) -> None:
+    for name, most in {"episodes": 100_000, "max_steps": 10**12, "jobs": 1024}.items():
+        value = getattr(options, name)
+        if not 0 <= (value or 0) <= most:
+            raise UserError(f"--{name.replace('_', '-')} is {value}. Choose a value from 1 to {most}.")
+    if not folders:
+        raise UserError(f"{options.run} is no run, and holds none. Give a run's folder, or one above it.")
+    if options.snapshots and options.step:
+        raise UserError("--snapshots plays every step. Drop it, or --step.")
+    if options.video and (options.snapshots or len(folders) > 1):
+        raise UserError("--video films one step of one run. Give that run's folder, without --snapshots.")
+    _env_kwargs(options)
+
+
+def main(options: Options) -> None:
+    single = (options.run / "config.json").exists()
+    found = [] if single else sorted(logs.run_folders(options.run))
+    folders = [options.run] if single else [folder for folder in found if ".unfinished-" not in folder.name]
+    _refuse_nonsense(options, folders)
+    jobs: list[_Job] = []
+    errors = []
+    done = 0
+    for folder in folders:
+        try:
+            todo, skipped = _jobs(options, folder)
+            jobs += todo
+            done += skipped
+        except UserError as error:
+            errors.append(str(error))
+    if options.snapshots:
+        print(f"{len(jobs) + done} saved steps: {done} evaluated, {len(jobs)} to go", flush=True)
+    errors += _play_all(jobs, options, named=not single)
+    if errors:
+        raise UserError("\n".join(dict.fromkeys(errors)))
+    if options.snapshots:
+        words = ["report", str(options.run), "--metric", f"{_prefix(options)}/return_mean"]
+        print(f"Next: {scripts.PROGRAM} {shlex.join(words)}")
+
+
+def _play_all(jobs: list[_Job], options: Options, named: bool) -> list[str]:
+    """Prints each result, and keeps it if asked, as it comes. Returns the errors."""
+    errors = []
+    said: set[str] = set()
+    workers = min(options.jobs or (scripts.cores() if options.device == "cpu" else 1), len(jobs))
+    with contextlib.ExitStack() as stack:
+        if workers > 1:
+            pool = ProcessPoolExecutor(workers)
+            stack.callback(pool.shutdown, cancel_futures=True)
+            results = pool.map(_run, jobs)
+        else:
+            results = (_run(dataclasses.replace(job, alone=len(jobs) == 1)) for job in jobs)
+        bar = tqdm(results, total=len(jobs), leave=False, disable=None if len(jobs) > 1 else True)
+        for (outcome, notes), job in zip(bar, jobs):
+            for note in set(notes) - said:
+                tqdm.write(f"warning: {note}", file=sys.stderr)
+            said.update(notes)
+            name = f"{job.folder}: " if named else ""
+            if isinstance(outcome, str):
+                errors.append(name + outcome)
+                continue
+            tqdm.write(name + _line(job, outcome))
+            if options.snapshots:
+                _keep(job, outcome)
+    return errors
