@@ -26,6 +26,8 @@ class Options:
     out: Path = Path("policy.onnx")
     steps: int = 200  # env steps on which the file must act as the policy does
     script: str | None = None  # use this script instead of the folder's copy
+    step: str | None = None  # a saved step, or best; the last by default
+    opset: int | None = None  # the ONNX opset that your runtime needs; torch's default otherwise
 
 
 class _Graph(nn.Module):
@@ -79,12 +81,23 @@ class _Normalize(nn.Module):
         return ((obs - self.mean - self.rest) / self.std).clamp(-10, 10)
 
 
+def _units(env: Any) -> dict[str, Any]:
+    """The names of the wrapper that scales the actions: a mini's function, or a full script's Adapter."""
+    while isinstance(env, gym.Wrapper):
+        function = getattr(env, "func", None)
+        names = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else vars(env)
+        if "radius" in names:
+            return dict(names)
+        env = env.env
+    return {}
+
+
 class _ToEnv(nn.Module):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.space, env = policy.action_space, policy.outer.env
+        self.space = policy.action_space
         if isinstance(self.space, gym.spaces.Box):
-            units = inspect.getclosurevars(env.func).nonlocals if hasattr(env, "func") else vars(env)  # mini, or full
+            units = _units(policy.outer)
             values = (units.get("centre", 0), units.get("radius", 1), self.space.low, self.space.high)
             self.centre, self.radius, self.low, self.high = (nn.Buffer(torch.tensor(x).float()) for x in values)
 
@@ -102,11 +115,12 @@ def _arrays(policy: Policy, obs: Any) -> dict[str, np.ndarray]:
     return {name: x.astype(np.float32) if x.dtype.kind == "f" else x for name, x in parts.items()}
 
 
-def _write(policy: Policy, path: Path) -> list[str]:
+def _write(policy: Policy, path: Path, opset: int | None) -> list[str]:
     graph = _Graph(policy).eval()
     examples = [torch.from_numpy(x.repeat(2, 0)) for x in _arrays(policy, policy.observation_space.sample()).values()]
     examples += [torch.zeros(2, policy.run.args.lstm_size) for _ in graph.state]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the torchvision ops that it can't find
+    logging.getLogger("onnxscript").setLevel(logging.CRITICAL)  # _require_opset says it in a line
     with warnings.catch_warnings(), mock.patch.object(getattr(graph.agent, "obs_norm", mock.Mock()), "on", False):
         warnings.simplefilter("ignore")
         torch.onnx.export(
@@ -116,16 +130,42 @@ def _write(policy: Policy, path: Path) -> list[str]:
             input_names=[*graph.spaces, *graph.state],
             output_names=["action", *[f"next_{name}" for name in graph.state]],
             dynamic_shapes=(tuple({0: "batch"} for _ in examples),),
+            opset_version=opset,
             external_data=False,
             verbose=False,
         )
     return graph.state
 
 
+def _require_plain_wrappers(policy: Policy) -> None:
+    """The file flattens the env's own observation, so that must be what the agent takes."""
+    spaces = [space for _, space, _ in leaves(policy.observation_space)]
+    arrays = all(space.shape is not None for space in spaces)
+    if not arrays or sum(map(gym.spaces.flatdim, spaces)) != gym.spaces.flatdim(policy.outer.observation_space):
+        raise scripts.UserError(
+            "make_env changes the observations, and the file can't hold its wrappers. Move that into Agent, "
+            "or register the wrapped env under its own id."
+        )
+
+
+def _require_opset(path: Path, opset: int | None) -> None:
+    """Where torch can't convert to an opset, it writes its own without an error."""
+    import onnx
+
+    (written,) = [entry.version for entry in onnx.load(path).opset_import if not entry.domain]
+    if opset not in (None, written):
+        raise scripts.UserError(f"torch can't write this policy in opset {opset}. Try --opset {written}.")
+
+
 def _verify(policy: Policy, path: Path, state_names: list[str], steps: int) -> None:
     import onnxruntime
 
-    session, space, over = onnxruntime.InferenceSession(path), policy.action_space, True
+    try:
+        session = onnxruntime.InferenceSession(path)
+    except Exception as error:  # onnxruntime's errors share no base of their own
+        cause = " ".join(str(error).split())[:200]
+        raise scripts.UserError(f"onnxruntime can't run the file ({cause}). Try another --opset.") from error
+    space, over = policy.action_space, True
     span = np.clip(space.high.astype(float) - space.low, 0, 1e18) if isinstance(space, gym.spaces.Box) else 0
     with policy.make_env() as env:
         for step in range(steps):
@@ -146,16 +186,20 @@ def main(options: Options) -> None:
     scripts.need("`export`", "onnx", "onnxscript", "onnxruntime")
     if options.steps < 1 or options.out.is_dir():
         raise scripts.UserError("--out must name a file, and --steps must be at least 1.")
-    policy = Policy(options.run, script=options.script)
+    policy = Policy(options.run, script=options.script, step=options.step)
+    _require_plain_wrappers(policy)
     with tempfile.TemporaryDirectory() as folder:
         try:
-            state_names = _write(policy, path := Path(folder, "policy.onnx"))
+            state_names = _write(policy, path := Path(folder, "policy.onnx"), options.opset)
         except torch.onnx.OnnxExporterError as error:
             cause = str(error.__cause__ or error).strip().splitlines()[0]
             raise scripts.UserError(f"torch can't export this policy: {cause}\nKeep acting in plain torch.") from error
+        _require_opset(path, options.opset)
         _verify(policy, path, state_names, options.steps)
         options.out.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, options.out)
-    print(f"Wrote {options.out}. In onnxruntime it acted as the policy does for {options.steps} steps.")
+    print(
+        f"Wrote {options.out}, from step {policy.run.step}. In onnxruntime it acted as the policy does for {options.steps} steps."
+    )
     if policy.wrappers:
         print(f"It takes observations from an env under {', '.join(policy.wrappers)}.")
