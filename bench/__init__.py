@@ -5,8 +5,9 @@ import importlib.util
 import sys
 from typing import Any
 
-FOLDERS = dict.fromkeys(("check", "standin", "gpu"), "verify") | dict.fromkeys(("sweep", "slurm", "report"), "study")
-FOLDERS |= dict.fromkeys(("ablate", "peers", "micro", "start", "race", "clock"), "speed")
+FOLDERS = dict.fromkeys(("check", "standin", "gpu", "versions"), "verify")
+FOLDERS |= dict.fromkeys(("sweep", "slurm", "report", "tuned"), "study")
+FOLDERS |= dict.fromkeys(("ablate", "peers", "solve", "micro", "start", "race", "clock"), "speed")
 
 
 class _ShortNames(importlib.abc.MetaPathFinder, importlib.abc.Loader):

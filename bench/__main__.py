@@ -1,14 +1,17 @@
 """usage: briskrl COMMAND [options] [-- script flags]
 
   check SCRIPT      does each fast mode of a script, edited or not, still match its baseline?
-  sweep             run scripts x environments x modes x seeds, here or on Slurm
-  report RUNS...    curves and a table of returns from run folders
-  evaluate RUN      evaluate or film a saved run
+  sweep             run scripts x environments x modes x settings x seeds, here or on Slurm
+  tuned [ALGO ENV]  the flags for a standard task
+  evaluate RUN      evaluate or film a saved run, its snapshots, or a folder of runs
+  report RUNS...    figures and tables of any metric, from run folders
   export RUN        write a saved run's policy as ONNX
   ablate [SCRIPT]   steps a second of the baseline, each switch alone, and all
-  peers             speed beside Stable-Baselines3 and SBX
+  peers             speed beside Stable-Baselines3, SBX and RLtools
+  solve             seconds from launch to a solved task, beside Stable-Baselines3 and SBX
   start SCRIPTS...  seconds from launch to exit of a very short compiled run
   micro             the small questions behind the switches
+  versions          train and check every script on the oldest and the newest libraries, from a checkout
   gpu               the GPU tests and the GPU table, from a checkout
 
 SCRIPT is a path, or one of ours by name: sac_mini, or sac for sac_fast.py. Each command takes --help.
@@ -16,13 +19,14 @@ SCRIPT is a path, or one of ours by name: sac_mini, or sac for sac_fast.py. Each
 
 import importlib
 import inspect
+import re
 import sys
 
 import tyro
 
 from . import scripts
 
-COMMANDS = ("check", "sweep", "report", "evaluate", "export", "ablate", "peers", "start", "micro", "gpu")
+COMMANDS = tuple(re.findall(r"^  (\w+)", __doc__, re.M))
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -1,6 +1,7 @@
 """What makes two runs comparable: their code and their settings."""
 
 import ast
+import functools
 import hashlib
 import json
 from pathlib import Path
@@ -11,7 +12,7 @@ SWITCHES += ("numpy_policy", "few_guards", "baseline", "compile", "cudagraphs") 
 NOT_SETTINGS = {*SWITCHES, "env_id", "seed", "device", "num_threads", "async_envs", "run_dir", "resume", "log_every"}
 NOT_SETTINGS |= {"save_every", "eval_every", "capture_video", "track", "exp_name", "mode", "run_name", "wandb_id"}
 NOT_SETTINGS |= {"wandb_project_name", "wandb_entity", "wandb_group", "torch_version", "gymnasium_version"}
-NOT_SETTINGS |= {"numpy_version", "env_kwargs_typed"}
+NOT_SETTINGS |= {"numpy_version", "env_kwargs_typed", "observation_space", "action_space", "modules"}
 
 
 def settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -27,15 +28,24 @@ def settings(config: dict[str, Any]) -> dict[str, Any]:
 def mode(config: dict[str, Any]) -> str:
     """The switches as they would be typed. A mini doesn't record it."""
     words = [name for name in ("baseline", "compile", "cudagraphs") if config.get(name)]
-    odd = [name for name in ("lerp", "batched_values") if config.get(name) == config["baseline"]]
-    words += [name if config["baseline"] else f"no_{name}" for name in odd]
+    defaults = dict.fromkeys(("lerp", "batched_values"), not config["baseline"])
+    if "num_critics" in config and "save_every" in config:  # a mini without that flag batches on a CPU too
+        defaults["batched_values"] &= config["compile"] and config["device"] != "cpu"
+    for name, default in defaults.items():
+        if config.get(name, default) != default:
+            words.append(f"no_{name}" if default else name)
     return config.get("mode") or "+".join(words) or "eager"
 
 
 def fingerprint(*scripts: Path) -> str:
     """Comments and layout don't count."""
-    trees = [ast.unparse(ast.parse(script.read_bytes())) for script in scripts]
+    trees = [_bare(script.read_bytes()) for script in scripts]
     return hashlib.sha256("".join(dict.fromkeys(trees)).encode()).hexdigest()[:7]
+
+
+@functools.cache
+def _bare(source: bytes) -> str:
+    return ast.unparse(ast.parse(source))
 
 
 def code(folder: Path) -> str | None:

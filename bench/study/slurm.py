@@ -33,11 +33,15 @@ class Job:
         return self.process.returncode
 
     def checkpoint(self) -> Any:
-        """submitit calls this on Slurm's warning, and requeues what it returns."""
+        """submitit calls this on Slurm's warning, and requeues what it returns, if anything."""
         import submitit
 
         self.process.terminate()
         self.wait()
+        if not self.task.resumes:  # requeued, it would start from nothing and meet the same limit
+            with open(self.task.log, "a") as log:
+                print("error: a mini can't resume. Raise --time-limit, or use the full script.", file=log)
+            return None
         return submitit.helpers.DelayedSubmission(Job(self.task, self.device))
 
 

@@ -1,8 +1,9 @@
-"""Run scripts x environments x modes x seeds. Run it again to skip what has finished and resume the rest."""
+"""Run scripts x environments x modes x settings x seeds. Run it again to skip what has finished and resume the rest."""
 
 import contextlib
 import dataclasses
 import itertools
+import math
 import os
 import re
 import shlex
@@ -13,11 +14,15 @@ import time
 from pathlib import Path
 from typing import Any
 
+import tyro
+
 from .. import scripts
 from ..scripts import UserError
-from . import settings
+from . import grid, settings, tuned
 from .slurm import run_on_slurm
 from .task import Task
+
+MOST_RUNS = 10_000
 
 
 @dataclasses.dataclass
@@ -33,16 +38,35 @@ class Options:
     slurm: bool = False  # submit a job array, and wait for it
     partition: str | None = None  # Slurm partition
     gpus: int = 0  # Slurm GPUs per run; implies --device cuda
-    time_limit: int = 240  # Slurm minutes per job; a run that needs longer saves and requeues
+    time_limit: int = 240  # Slurm minutes per job; a full script that needs longer saves and requeues
     memory_gb: int = 0  # Slurm memory per run; 0 takes the cluster's default
+    # flags to cross, as learning_rate=1e-3,3e-4 hidden_sizes=[64,64],[256,256]
+    grid: tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]] = ()
+    tuned: bool = False  # start from each task's tuned flags
+
+
+def _names(flags: list[str]) -> set[str]:
+    """The fields that these flags set."""
+    words = [word.split("=")[0].replace("-", "_") for word in flags if word.startswith("--")]
+    return {word.removeprefix("__").removeprefix("no_") for word in words}
+
+
+def _axes(options: Options) -> dict[str, list[str]]:
+    return grid.axes(itertools.chain(*options.grid))
 
 
 def refuse_lost_flags(options: Options, flags: list[str]) -> None:
-    typed = {word.split("=")[0].replace("_", "-") for word in flags if word.startswith("--")}
-    owned = {"--seed": "--seeds", "--device": "--device", "--run-dir": "--out"}
-    for flag, option in (owned | ({"--env-id": "--envs"} if options.envs else {})).items():
-        if flag in typed:
-            raise UserError(f"sweep sets each run's {flag}. Drop it, and give {option} before the --.")
+    crossed = _axes(options).keys()
+    owned = {"seed": "--seeds", "device": "--device", "run_dir": "--out"}
+    if options.envs or options.tuned or "env_id" in crossed:
+        owned["env_id"] = "--envs"
+    for name, option in owned.items():
+        if name in _names(flags) | crossed:
+            raise UserError(
+                f"sweep sets each run's --{name.replace('_', '-')}. Drop it, and give {option} before the --."
+            )
+    if twice := crossed & _names(flags):
+        raise UserError(f"{min(twice)} is in --grid and after the --. Drop one.")
     if not options.slurm and (options.partition or options.gpus or options.memory_gb or options.time_limit != 240):
         raise UserError("--partition, --gpus, --memory-gb and --time-limit are for Slurm. Add --slurm, or drop them.")
 
@@ -50,27 +74,53 @@ def refuse_lost_flags(options: Options, flags: list[str]) -> None:
 def plan(options: Options, flags: list[str]) -> list[Task]:
     refuse_lost_flags(options, flags)
     modules = {path: scripts.load(path) for path in map(scripts.find, options.scripts)}
+    axes = (options.seeds, modules, options.envs or [""], options.modes, grid.points(_axes(options)))
+    if math.prod(map(len, axes)) > MOST_RUNS:
+        raise UserError(f"That is over {MOST_RUNS:,} runs. Cross fewer values, or search with Optuna.")
     tasks: dict[Path, Task] = {}
     planned: dict[str, Path] = {}
-    out, device = options.out.resolve(), "cuda" if options.gpus else options.device
-    variables = {"PYTHONPATH": os.pathsep.join([*filter(None, [os.environ.get("PYTHONPATH")]), os.getcwd()])}
-    variables["WANDB_RUN_GROUP"] = out.name
-    for seed, path, env, mode in itertools.product(options.seeds, modules, options.envs or [""], options.modes):
-        folder = out / path.stem / (re.sub(r"[^\w.-]", "_", env) or "default") / mode / f"seed-{seed}"
-        mini = hasattr(modules[path], "Args") and scripts.is_mini(modules[path])
-        command = [str(path), f"--seed={seed}", *scripts.mode_flags(mode), *[f"--env-id={env}"] * bool(env)]
-        command += ["--track"] * options.track + [f"--wandb-group={out.name}"] * (options.track and not mini)
-        task = Task(folder, command + flags, not mini, variables, path.read_bytes())
-        if folder in tasks:
-            if tasks[folder].command != task.command:
-                raise UserError(f"Two scripts or envs have one name, and would share {folder}. Rename one.")
+    for seed, path, env, mode, point in itertools.product(*axes):
+        task, config = _task(options, flags, modules[path], seed, env, mode, point)
+        if task.folder in tasks:
+            if tasks[task.folder].command != task.command:
+                raise UserError(
+                    f"Two scripts, envs or values have one name, and would share {task.folder}. Change one."
+                )
             continue
-        config = wanted_config(modules[path], [*task.command[1:], "--device", device])
-        if config and planned.setdefault(f"{path} {config}", folder) != folder:
-            raise UserError(f"{folder} would repeat {planned[f'{path} {config}']}. Give switches only in --modes.")
+        first = planned.setdefault(f"{path} {config}", task.folder)
+        if config and first != task.folder:
+            raise UserError(f"{task.folder} would repeat {first}. Give switches only in --modes.")
         reconcile(task, config)
-        tasks[folder] = task
+        tasks[task.folder] = task
     return list(tasks.values())
+
+
+def _task(
+    options: Options, flags: list[str], module: Any, seed: int, env: str, mode: str, point: dict[str, str]
+) -> tuple[Task, dict[str, Any] | None]:
+    """One run, and the Args that it will have."""
+    path = Path(module.__file__)
+    out = options.out.resolve()
+    mini = hasattr(module, "Args") and scripts.is_mini(module)
+    values = grid.typed(point, module)
+    if options.tuned:
+        start = tuned.settings(scripts.algorithm(module), env or module.Args.env_id)
+        values = {name: value for name, value in start.items() if name not in _names(flags)} | values
+
+    command = [str(path), f"--seed={seed}", *scripts.mode_flags(mode)]
+    if env:
+        command.append(f"--env-id={env}")
+    if options.track:
+        command += ["--track"] if mini else ["--track", f"--wandb-group={out.name}"]
+    command += scripts.spelled(values) + flags
+    config = wanted_config(module, [*command[1:], "--device", "cuda" if options.gpus else options.device])
+
+    folder = out / path.stem / (re.sub(r"[^\w.-]", "_", env) or "default") / mode
+    folder = folder / grid.folder_name(point, config or {}) / f"seed-{seed}"
+    paths = [*filter(None, [os.environ.get("PYTHONPATH")]), os.getcwd()]
+    variables = {"PYTHONPATH": os.pathsep.join(paths), "WANDB_RUN_GROUP": out.name}
+    takes_threads = config is not None and config.get("num_threads") == 1 and "num_threads" not in _names(command)
+    return Task(folder, command, not mini, variables, path.read_bytes(), takes_threads), config
 
 
 def wanted_config(module: Any, flags: list[str]) -> dict[str, Any] | None:
@@ -125,12 +175,11 @@ def local_slots(options: Options) -> list[str]:
         if not (devices := [f"cuda:{i}" for i in range(torch.cuda.device_count())]):
             raise UserError("This machine has no CUDA GPU. Drop --device cuda.")
     else:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        devices = [options.device] * (cores if options.device == "cpu" else 1)
+        devices = [options.device] * (scripts.cores() if options.device == "cpu" else 1)
     return list(itertools.islice(itertools.cycle(devices), options.jobs or len(devices)))
 
 
-def run_locally(tasks: list[Task], slots: list[str]) -> None:
+def run_locally(tasks: list[Task], slots: list[str], threads: int = 1) -> None:
     waiting = tasks[::-1]
     running: dict[subprocess.Popen, tuple[Task, str]] = {}
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -138,7 +187,8 @@ def run_locally(tasks: list[Task], slots: list[str]) -> None:
         while waiting or running:
             while waiting and slots:
                 task, device = waiting.pop(), slots.pop(0)
-                running[task.start("--device", device)] = task, device
+                spare = [f"--num-threads={threads}"] if threads > 1 and task.takes_threads else []
+                running[task.start("--device", device, *spare)] = task, device
             time.sleep(0.1)
             for process in [process for process in running if process.poll() is not None]:
                 task, device = running.pop(process)
@@ -160,7 +210,8 @@ def main(options: Options, flags: list[str]) -> None:
     if todo and options.slurm:
         run_on_slurm(todo, options)
     elif todo:
-        run_locally(todo, local_slots(options))
+        threads = scripts.cores() // len(todo) if options.device == "cpu" else 1
+        run_locally(todo, local_slots(options), threads)
     failed = [task for task in tasks if not task.finished]
     for task in failed:
         lines = task.log.read_text().splitlines()[-3:] if task.log.exists() else ["it never started"]
