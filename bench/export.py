@@ -198,8 +198,7 @@ def main(options: Options) -> None:
         _verify(policy, path, state_names, options.steps)
         options.out.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, options.out)
-    print(
-        f"Wrote {options.out}, from step {policy.run.step}. In onnxruntime it acted as the policy does for {options.steps} steps."
-    )
+    print(f"Wrote {options.out}, from step {policy.run.step}.")
+    print(f"In onnxruntime it acted as the policy does for {options.steps} steps.")
     if policy.wrappers:
         print(f"It takes observations from an env under {', '.join(policy.wrappers)}.")
