@@ -1,7 +1,8 @@
-"""Build a Stable-Baselines3, sb3-contrib or SBX model from one of our scripts' settings, through its public API."""
+"""Build a Stable-Baselines3, sb3-contrib, SBX or RLtools model from one of our scripts' settings, through its public API."""
 
 import importlib
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -38,7 +39,54 @@ def settings(algo: str, args: Any, env: Any) -> dict[str, Any]:
     return common
 
 
-def run_peer(wrap: Callable[[gym.Env], gym.Env], peer: str, algo: str, args: Any) -> None:
+def _rltools_settings(algo: str, args: Any) -> dict[str, Any]:
+    """Its layers have one width, and its counts include the output layer."""
+    (width,) = set(args.hidden_sizes)
+    network = {"HIDDEN_DIM": width, "NUM_LAYERS": len(args.hidden_sizes) + 1}
+    if algo == "ppo":
+        network["ACTIVATION_FUNCTION"] = "TANH"
+        own = {
+            "N_ENVIRONMENTS": args.num_envs,
+            "ON_POLICY_RUNNER_STEPS_PER_ENV": args.num_steps,
+            "BATCH_SIZE": args.num_steps * args.num_envs // args.num_minibatches,
+            "N_EPOCHS": args.update_epochs,
+            "NORMALIZE_OBSERVATIONS": args.norm_obs,
+            "ACTION_ENTROPY_COEFFICIENT": args.ent_coef,
+            "OPTIMIZER_ALPHA": args.learning_rate,
+            "STEP_LIMIT": 10**6,
+        }
+    else:
+        network["BATCH_SIZE"] = args.batch_size
+        own = {
+            "ACTOR_TRAINING_INTERVAL": args.policy_frequency,
+            "N_WARMUP_STEPS": args.learning_starts,
+            "REPLAY_BUFFER_CAP": args.buffer_size,
+            "STEP_LIMIT": 10**9,
+        }
+    return own | {f"{part}_{name}": value for part in ("ACTOR", "CRITIC") for name, value in network.items()}
+
+
+def _run_rltools(wrap: Callable[[gym.Env], gym.Env], algo: str, args: Any) -> None:
+    """It refuses to share a process with torch."""
+    import rltools
+
+    def make() -> gym.Env:
+        env: Any = gym.make(args.env_id)
+        if (env.action_space.high != 1).any():
+            env = gym.wrappers.RescaleAction(env, -1, 1)
+        return wrap(env)
+
+    name = "briskrl_" + re.sub(r"\W", "_", args.env_id)  # of its cached build
+    build = getattr(rltools, algo.upper())
+    state = build(make, enable_evaluation=False, interface_name=name, **_rltools_settings(algo, args)).State(args.seed)
+    while not state.step():
+        pass
+
+
+def run_peer(wrap: Callable[[gym.Env], gym.Env], peer: str, algo: str, args: Any, **more: Any) -> None:
+    """Train for args.total_timesteps. `more` goes to the model."""
+    if peer == "rltools":
+        return _run_rltools(wrap, algo, args)
     os.environ["JAX_PLATFORMS"] = args.device.split(":")[0]
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # JAX would take most of the GPU from the other contestants
     import torch
@@ -56,11 +104,11 @@ def run_peer(wrap: Callable[[gym.Env], gym.Env], peer: str, algo: str, args: Any
         env = vec_env.VecFrameStack(env, 4)
     if getattr(args, "norm_obs", False):
         env = vec_env.VecNormalize(env)
-    kwargs = settings(algo, args, env)
+    kwargs = settings(algo, args, env) | more
     if algo == "ppo_lstm":
         model = importlib.import_module("sb3_contrib").RecurrentPPO("MlpLstmPolicy", env, device=args.device, **kwargs)
     else:
         library = importlib.import_module({"sb3": "stable_baselines3", "sbx": "sbx"}[peer])
         policy = "CnnPolicy" if "atari" in algo else "MlpPolicy"
         model = getattr(library, algo[:3].upper())(policy, env, device=args.device, **kwargs)
-    model.learn(10**12)
+    model.learn(args.total_timesteps)

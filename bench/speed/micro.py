@@ -61,7 +61,7 @@ def adam(device: str) -> list[Row]:
             for optimizer in agent.modules():
                 if isinstance(optimizer, module.Optimizer) and way != "ours":
                     theirs = torch.optim.Adam(optimizer.params, optimizer.lr.item())
-                    optimizer.descend = lambda loss, _, adam=theirs: (adam.zero_grad(), loss.backward(), adam.step())
+                    optimizer.step = theirs.step
             ways[way] = functools.partial(agent.update, replay, *branch)
         return {"script": f"{script} {flags}".strip()} | microseconds(ways, device, 15)
 

@@ -1,4 +1,4 @@
-"""Steps a second beside Stable-Baselines3 and SBX: same env, network, batch, updates, precision, cores and clock."""
+"""Steps a second beside Stable-Baselines3, SBX and RLtools: same env, network, batch, updates, cores and clock."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -25,6 +25,7 @@ CASES = {
     "dqn-pong": Case("dqn_atari", "--buffer-size 20000"),
     "ppo-lstm": Case("ppo_lstm", "--env-id CartPole-v1"),
 }
+_RLTOOLS_CASES = ("sac-cheetah", "td3-cheetah", "sac-pendulum", "ppo-cheetah")  # it has no discrete actions
 
 WORK = ["env_id", "hidden_sizes", "batch_size", "train_frequency", "gradient_steps", "policy_frequency", "num_critics"]
 WORK += ["num_envs", "num_steps", "num_minibatches", "update_epochs"]  # what decides the amount of work
@@ -42,6 +43,7 @@ class Options:
     modes: tuple[str, ...] = ()  # more modes of ours to time, such as eager; cpu is --compile on the CPU
     together: bool = False  # start a case's contestants at once: quicker on many cores, but no start-up times
     scripts: tuple[str, ...] = ()  # more scripts to time, such as edited copies, each in its algorithm's cases
+    rltools: bool = False  # time RLtools too, in the cases that it can run
 
 
 def measure(name: str, options: Options) -> output.Row:
@@ -52,7 +54,8 @@ def measure(name: str, options: Options) -> output.Row:
     case, module, core = CASES[name], scripts.load(CASES[name].algo), CASES[name].algo in scripts.CORE
     config = dataclasses.asdict(scripts.parse(module, clock.steady_flags(module) + job(case.algo)["flags"]))
     peers = ("sb3", "sbx") if core else ("sb3",)
-    jobs: dict[str, output.Row] = {peer: {"peer": peer, "algo": case.algo, "config": config} for peer in peers}
+    rivals = [*peers, "rltools"] if options.rltools and name in _RLTOOLS_CASES else peers
+    jobs: dict[str, output.Row] = {peer: {"peer": peer, "algo": case.algo, "config": config} for peer in rivals}
     ours = {"ours": case.algo} | ({"mini": f"{case.algo}_mini"} if core else {})
     baselines = dict(zip(("baseline", "mini baseline"), ours.values())) if options.baseline else {}
     ours |= {script: script for script in options.scripts if scripts.algorithm(scripts.load(script)) == case.algo}
@@ -71,6 +74,8 @@ def measure(name: str, options: Options) -> output.Row:
 
     row: output.Row = {"case": name} | {key: contestant.sps for key, contestant in field.items()}
     row |= {f"{key}/best peer": field[key].over(fastest(peers)) for key in ours}
+    if "rltools" in field:
+        row |= {f"{key}/rltools": field[key].over(field["rltools"]) for key in ours}
     row |= {f"{key}/ours": field[key].over(field["ours"]) for key in ours if key != "ours"}
     if baselines:
         row["baseline/sb3"] = fastest(baselines).over(field["sb3"])
@@ -79,6 +84,24 @@ def measure(name: str, options: Options) -> output.Row:
         row["start s"] = " / ".join(f"{contestant.startup:.0f}" for contestant in field.values())
     row["peak MB"] = " / ".join(f"{contestant.peak_mb:.0f}" for contestant in field.values())
     return row | {"_rates": {key: contestant.rates for key, contestant in field.items()}}
+
+
+def _print_tables(rows: list[output.Row]) -> None:
+    """A column for each case."""
+
+    def show(title: str, cases: list[output.Row]) -> None:
+        names = dict.fromkeys(name for case in cases for name in case)
+        lines = [{title: name} | {row["case"]: case.get(name) for row, case in zip(rows, cases)} for name in names]
+        print(output.table(lines), end="\n\n")
+
+    print(
+        "`ours` is the full script, `best peer` the faster of SB3 and SBX, and a `baseline` ratio is to the faster one."
+    )
+    show("steps a second", [{name: row[name] for name in row["_rates"]} for row in rows])
+    show("ratio", [{name: row[name] for name in row if "/" in name and name not in row["_rates"]} for row in rows])
+    for title in ("start s", "peak MB"):
+        if title in rows[0]:
+            show(title, [dict(zip(row["_rates"], row[title].split(" / "))) for row in rows])
 
 
 def require_equal_settings(script: str, flags: list[str], config: output.Row) -> None:
@@ -97,6 +120,10 @@ def main(options: Options) -> None:
         if scripts.algorithm(scripts.load(script)) not in algos:
             raise scripts.UserError(f"No case runs the algorithm of {script}. Add one to --cases.")
     scripts.need("`peers`", "stable_baselines3", "sbx", "sb3_contrib")
+    if options.rltools:
+        scripts.need("--rltools", "rltools")
+        if options.device != "cpu":
+            raise scripts.UserError("RLtools' Python package runs only on a CPU. Drop --rltools, or --device.")
     for name in options.cases:
         scripts.need(name, *["mujoco"] * ("cheetah" in name), *["ale_py"] * ("pong" in name))
     scripts.require(options.device)
@@ -104,6 +131,4 @@ def main(options: Options) -> None:
     for name in options.cases:
         rows.append(measure(name, options))
         output.write_json(options.out, options.device, cores=options.cores, rows=rows)  # a later case may fail
-    print("Steps a second. `ours` is the full script, and a gain is over the faster of the two sizes' baselines.")
-    print("Start-up (warm cache) and memory follow the columns.")
-    print(output.table(rows))
+    _print_tables(rows)
