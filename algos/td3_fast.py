@@ -91,7 +91,7 @@ class Args:
     batched_values: bool | None = None  # all critics in one batched pass; on with --compile on a GPU
     lean_envs: bool | None = None  # step the envs without the vector env's bookkeeping; on unless --baseline
     keep_heap: bool | None = None  # stop glibc from handing freed memory back; on unless --baseline
-    onednn: bool | None = None  # matmuls in oneDNN; on for all but small networks on AMD CPUs with AVX-512
+    onednn: bool | None = None  # matmuls in oneDNN; on for layers of 256 or more on AMD CPUs with AVX-512
     fuse_thin: bool | None = None  # fuse biases and thin layers into their neighbours; on with --compile
     numpy_policy: bool | None = None  # act through NumPy; on with --compile on a CPU
     compile: bool = False  # each gradient step as one torch.compile graph
@@ -790,9 +790,8 @@ def has_onednn(device: str) -> bool:
 def _onednn_gains(args: Args) -> bool:
     """On AMD, oneDNN uses AVX-512 and torch's usual MKL doesn't. Its calls cost more, so small matmuls lose."""
     amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-    width = max(args.hidden_sizes, default=0)
-    big = width >= 256 or (args.compile and width * getattr(args, "batch_size", 0) >= 64 * 256)
-    return amd and big and has_onednn(args.device) and not args.baseline
+    wide = max(args.hidden_sizes, default=0) >= 256
+    return amd and wide and has_onednn(args.device) and not args.baseline
 
 
 @contextlib.contextmanager

@@ -562,9 +562,8 @@ def has_onednn(device: str) -> bool:
 def _onednn_gains(args: Args) -> bool:
     """On AMD, oneDNN uses AVX-512 and torch's usual MKL doesn't. Its calls cost more, so small matmuls lose."""
     amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-    width = max(args.hidden_sizes, default=0)
-    big = width >= 256 or (args.compile and width * getattr(args, "batch_size", 0) >= 64 * 256)
-    return amd and big and has_onednn(args.device) and not args.baseline
+    wide = max(args.hidden_sizes, default=0) >= 256
+    return amd and wide and has_onednn(args.device) and not args.baseline
 
 
 @contextlib.contextmanager
