@@ -345,7 +345,8 @@ class Agent(nn.Module):
         """One gradient step. --compile makes all of it one graph."""
         batch = replay.sample(self.args.batch_size)
         critic_loss, stats = self.critic_loss(batch)
-        self.zero_grad()  # the actor's too: a gradient left from the last step would compile this twice
+        for optimizer in (self.critic_optimizer, self.actor_optimizer, self.alpha_optimizer):
+            optimizer.zero_grad()  # all three now: a gradient left from the last step would compile this twice
         critic_loss.backward()
         self.critic_optimizer.step()
         if train_actor:

@@ -235,7 +235,8 @@ class Agent(nn.Module):
             stats[f"qf{i + 1}_values"] = q[i].mean()
             stats[f"qf{i + 1}_loss"] = qf_losses[i]
         critic_loss = qf_losses.sum()
-        self.zero_grad()  # the actor's too: a gradient left from the last step would compile this twice
+        for optimizer in (self.critic_optimizer, self.actor_optimizer, self.alpha_optimizer):
+            optimizer.zero_grad()  # all three now: a gradient left from the last step would compile this twice
         critic_loss.backward()
         self.critic_optimizer.step()
 

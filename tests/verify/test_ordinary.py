@@ -57,7 +57,7 @@ def test_a_clip_clips_and_gives_the_true_norm_in_one_graph(name, tmp_path, trace
 def test_gradients_left_by_the_last_update_do_not_stop_a_capture(name, tmp_path, trace_only):
     edits = [
         (r"backward\(inputs=.*", "backward()"),
-        (r"self\.(critic_optimizer\.)?zero_grad", "self.critic_optimizer.zero_grad"),
+        (r"^( +)(?:self\.critic_)?optimizer\.zero_grad", r"\1self.critic_optimizer.zero_grad"),
     ]
     assert faults(rewritten(name, tmp_path, *edits), CASES[name][1], "cudagraphs", updates=32) == []
     assert in_graphs(with_torch_optimizers(name, tmp_path, *edits), CASES[name][1])["graphs"] > 2
