@@ -13,6 +13,15 @@ from typing import Any
 from . import scripts
 
 Row = dict[str, Any]
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "|": r"\textbar{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "[": "{[}",  # or at a row's start it would be an option of the line break before it
+}
 
 
 def cell(value: Any) -> str:
@@ -35,13 +44,34 @@ def rounded(value: Any) -> Any:
     return float(f"{value:.5g}") if isinstance(value, float) else value
 
 
+def _columns(rows: list[Row]) -> list[str]:
+    """Those named like _this are for the JSON only."""
+    return list(dict.fromkeys(key for row in rows for key in row if key[0] != "_" or key[-1] == "_"))
+
+
 def table(rows: list[Row]) -> str:
-    """Markdown, aligned for a terminal. Columns named like _this are for the JSON only."""
-    columns = list(dict.fromkeys(key for row in rows for key in row if key[0] != "_" or key[-1] == "_"))
+    """Markdown, aligned for a terminal."""
+    columns = _columns(rows)
     lines = [columns] + [[escaped(cell(row.get(column))) for column in columns] for row in rows]
     widths = [max(len(line[i]) for line in lines) for i in range(len(columns))]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def _latex_text(text: str) -> str:
+    text = " ".join(text.splitlines()).translate(str.maketrans(_LATEX))
+    return re.sub(r"(?<!\S)-(?=\d)", "$-$", text)  # a minus, not a hyphen
+
+
+def latex(rows: list[Row], notes: list[str]) -> str:
+    """A booktabs table of the columns that hold anything, under its notes as comments."""
+    columns = [column for column in _columns(rows) if any(row.get(column) is not None for row in rows)]
+    sides = "".join("l" if column in ("env", "setting") else "r" for column in columns)
+    cells = [columns] + [[cell(row.get(column)) for column in columns] for row in rows]
+    head, *body = [" & ".join(map(_latex_text, line)) + r" \\" for line in cells]
+    comments = ["% " + " ".join(note.splitlines()) for note in [r"Needs \usepackage{booktabs}.", *notes]]
+    lines = [rf"\begin{{tabular}}{{{sides}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
+    return "\n".join(comments + lines) + "\n"
 
 
 def machine(device: str) -> Row:
@@ -54,6 +84,7 @@ def machine(device: str) -> Row:
 
         info["gpu"] = torch.cuda.get_device_name(device)
     wanted = {"torch", "gymnasium", "numpy", "mujoco", "ale-py", "stable-baselines3", "sb3-contrib", "sbx-rl", "jax"}
+    wanted.add("rltools")
     found = {(d.name or "").replace("_", "-"): d.version for d in importlib.metadata.distributions()}
     return info | {"python": platform.python_version()} | {k: found[k] for k in sorted(wanted & found.keys())}
 

@@ -1,129 +1,52 @@
-"""Learning curves and a table of returns, from run folders or from an earlier report's summary.json."""
+"""Figures and tables of any logged metric, from run folders or from an earlier report's summary.json."""
 
 import dataclasses
-import json
-import os
-from collections import defaultdict
+import math
 from pathlib import Path
+from typing import Literal
 
 import gymnasium as gym
 import numpy as np
 import tyro
-from scipy import stats
 
-from .. import output, scripts
+from .. import logs, output, scripts
+from ..logs import run_folders as run_folders
 from ..output import Row
 from ..scripts import UserError
-from . import charts, settings
+from . import aggregate, charts, labels
+from .results import GREEDY, RETURN, Groups, grouped, read_all
+from .results import POINTS as POINTS
+from .results import contradict as contradict
+from .results import kind as kind
+from .results import once_each as once_each
+from .results import outcome as outcome
+from .results import read_run as read_run
 
-POINTS = 50  # per curve
+_AXIS_NAMES = {RETURN: "training return", GREEDY: "evaluation return"}
 
 
 @dataclasses.dataclass
 class Options:
     runs: tyro.conf.Positional[tuple[Path, ...]]  # run folders, folders that hold them, or summary.json files
-    targets: tuple[str, ...] = ()  # returns to reach, as Pendulum-v1=-200; the env's reward_threshold by default
+    targets: tuple[str, ...] = ()  # values to reach, as Pendulum-v1=-200; for a return, the env's reward_threshold
     out: Path = Path("results/report")
-
-
-def read_run(folder: Path) -> Row:
-    try:
-        config = scripts.read_config(folder)
-        log = folder / "metrics.jsonl"
-        lines = log.read_text().split("\n")[:-1] if log.exists() else []  # a live run may be mid-row
-        rows = [json.loads(line) for line in lines]
-        total, code = config["total_timesteps"], settings.code(folder)
-        run = {"env": config["env_id"], "script": config["exp_name"], "mode": settings.mode(config)}
-        run |= {"seed": config["seed"], "device": config["device"], "settings": settings.settings(config), "code": code}
-    except (ValueError, KeyError, SyntaxError) as error:
-        raise UserError(f"{folder} isn't a readable run ({error}). Leave it out, or mend it.") from None
-    episodes = [row for row in rows if "charts/episodic_return" in row]
-    step = max((row["global_step"] for row in rows), default=0)
-    if step < total or not episodes:
-        return run | {"left_out": f"{folder}: " + (f"unfinished, {step}/{total}" if step < total else "no episode")}
-    keys = ("global_step", "charts/wall_time", "charts/episodic_return")
-    steps, seconds, returns = (np.array([row[key] for row in episodes]) for key in keys)
-    bins = np.minimum(steps * POINTS // step, POINTS - 1)
-    for name, values in (("steps", steps), ("seconds", seconds), ("returns", returns)):
-        run[name] = [values[bins == i].mean() for i in np.unique(bins)]
-    late = returns[steps >= min(0.9 * step, steps[-1])][-100:]  # the last 100 episodes, within the last tenth
-    greedy = [row["eval/return_mean"] for row in rows if "eval/return_mean" in row and row["global_step"] == step]
-    return run | {"final": late.mean(), "greedy": greedy[-1] if greedy else None, "wall": rows[-1][keys[1]]}
-
-
-def run_folders(path: Path) -> set[Path]:
-    """Through links too, each folder once."""
-    seen, found = set(), set()
-    for name, subfolders, files in os.walk(path, followlinks=True):
-        folder = Path(name).resolve()
-        if folder in seen:
-            subfolders.clear()
-        elif "config.json" in files:
-            found.add(folder)
-        seen.add(folder)
-    return found
-
-
-def read_all(paths: tuple[Path, ...]) -> list[Row]:
-    summarised, folders = [], set()
-    for path in paths:
-        if path.is_file() and path.suffix == ".json":
-            try:
-                summarised += json.loads(path.read_bytes())["runs"]
-            except (ValueError, KeyError) as error:
-                raise UserError(f"{path} isn't a report's summary.json. Give that, or run folders.") from error
-        elif found := run_folders(path):
-            folders |= found
-        else:
-            raise UserError(f"No runs in {path}. Give run folders, folders that hold them, or a summary.json.")
-    return once_each([read_run(folder) for folder in sorted(folders)] + summarised)
-
-
-def once_each(runs: list[Row]) -> list[Row]:
-    """Drops copies of a run, and leaves out a second run of one seed, which is no new sample."""
-    kept: list[Row] = []
-    for run in runs:
-        twins = [x for x in kept if "final" in x and all(x[k] == run[k] for k in ("env", "script", "mode", "seed"))]
-        if "final" in run and any(outcome(x) == outcome(run) and not contradict(x, run) for x in twins):
-            continue
-        if "final" in run and any(kind(x) == kind(run) for x in twins):
-            run = {"left_out": f"a second run of {run['script']} on {run['env']} with seed {run['seed']}"}
-        kept.append(run)
-    return kept
-
-
-def outcome(run: Row) -> list:
-    return output.rounded([run["wall"], run["returns"]])
-
-
-def contradict(a: Row, b: Row) -> bool:
-    """A summary.json may hold fewer facts about a run than its folder does."""
-    a, b = (output.rounded(dict(run["settings"])) | ({"code": run["code"]} if "code" in run else {}) for run in (a, b))
-    return any(a[name] != b[name] for name in a.keys() & b.keys())
-
-
-def kind(run: Row) -> Row:
-    """All that must agree for two runs of a script to be averaged."""
-    return run["settings"] | {"code": run.get("code"), "device": run["device"].split(":")[0]}
-
-
-def grouped(runs: list[Row]) -> dict[str, dict[str, list[Row]]]:
-    """By env, then by script, mode and whatever else differs, so that only seeds are ever averaged."""
-    groups: dict[str, dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
-    for run in runs:
-        kin = [kind(other) for other in runs if (other["env"], other["script"]) == (run["env"], run["script"])]
-        varied = [f"{k}={v}" for k, v in kind(run).items() if any(k not in other or other[k] != v for other in kin)]
-        groups[run["env"]][" ".join([run["script"], run["mode"], *varied])].append(run)
-    return groups
+    metric: str = RETURN  # any that the runs logged, or that `evaluate --snapshots` kept
+    format: Literal["png", "pdf", "svg"] = "png"
+    labels: tuple[str, ...] = ()  # pairs of a setting's words and its label: learning_rate=1e-3 "High rate"
+    y_label: str | None = None  # the metric's name by default
+    smooth: int = 1  # points in a moving average of each curve, in the figures only
+    ranges: tuple[str, ...] = ()  # the values that score 0 and 1 across envs, as CartPole-v1=22,500
+    against: str | None = None  # words of the setting that the others are compared with; the first by default
 
 
 def summarise(runs: list[Row], target: float | None) -> Row:
-    finals, greedy = np.array([run["final"] for run in runs]), [run["greedy"] for run in runs]
-    row: Row = {"seeds": len(runs), "mean": finals.mean(), "std": finals.std(), "IQM": stats.trim_mean(finals, 0.25)}
+    finals = np.array([run["final"] for run in runs])
+    row: Row = {"seeds": len(runs), "mean": finals.mean(), "std": finals.std(), "IQM": aggregate.iqm(finals)}
     if len(runs) > 1:
-        interval = stats.bootstrap([finals], np.mean, method="percentile", rng=0).confidence_interval
-        row["95% interval"] = " to ".join(output.cell(float(x)) for x in interval)
-    row |= {"greedy": None if None in greedy else np.mean(greedy), "wall s": np.median([run["wall"] for run in runs])}
+        row["95% interval"] = aggregate.spelled(aggregate.interval(np.mean, [finals]))
+    greedy = [run["greedy"] for run in runs]
+    row["greedy"] = None if None in greedy else np.mean(greedy)
+    row["wall s"] = np.median([run["wall"] for run in runs])
     if target is not None:
         times = [next((t for t, r in zip(run["seconds"], run["returns"]) if r >= target), np.inf) for run in runs]
         median = f"{np.median(times):.0f}" if np.isfinite(np.median(times)) else "never"
@@ -131,27 +54,74 @@ def summarise(runs: list[Row], target: float | None) -> Row:
     return row | {"by seed": " ".join(f"{run['final']:.4g}" for run in sorted(runs, key=lambda run: run["seed"]))}
 
 
+def _by_env(flag: str, words: tuple[str, ...], example: str, groups: Groups) -> dict:
+    """Each ENV=NUMBERS of a flag, with as many different numbers as the example has."""
+    found = {}
+    for word in words:
+        env, _, text = word.rpartition("=")
+        try:
+            found[env] = tuple(map(float, text.split(",")))
+        except ValueError:
+            found[env] = ()
+        wanted = example.count(",") + 1
+        if not env or not len(found[env]) == len({*filter(math.isfinite, found[env])}) == wanted:
+            raise UserError(f"Can't read {flag} {word}. Write it as in {example}.")
+        if env not in groups:
+            raise UserError(f"{flag} names {env}, which no finished run has. Choose from {', '.join(groups)}.")
+    return found
+
+
+def _nothing_to_report(runs: list[Row], metric: str, notes: list[str]) -> UserError:
+    folder = next((run["lacks"] for run in runs if "lacks" in run), None)
+    if not folder or metric == RETURN:
+        return UserError("\n".join(["No run has finished yet.", *notes]))
+    if metric == GREEDY:
+        return UserError(f"No run has {metric}. Run {scripts.PROGRAM} evaluate --snapshots on them first.")
+    return UserError(f"No run has numbers for {metric}. Choose from {', '.join(logs.metric_names(folder))}.")
+
+
+def _write_tables(path: Path, rows: list[Row], notes: list[str]) -> None:
+    print("\n".join([output.table(rows), *notes]))
+    markdown = "\n\n".join([output.table(rows), *map(output.escaped, notes)])
+    path.with_suffix(".md").write_text(markdown + "\n", "utf-8")
+    printed = [{k: x for k, x in row.items() if k not in ("by seed", "target", "s to target")} for row in rows]
+    path.with_suffix(".tex").write_text(output.latex(printed, notes), "utf-8")
+
+
 def main(options: Options) -> None:
-    try:
-        given = {env: float(value) for env, value in (target.rsplit("=", 1) for target in options.targets)}
-    except ValueError:
-        raise UserError("Write each of --targets as ENV=RETURN, such as Pendulum-v1=-200.") from None
-    targets = {name: spec.reward_threshold for name, spec in gym.registry.items()} | given
-    runs = read_all(options.runs)
-    left_out, runs = [run["left_out"] for run in runs if "left_out" in run], [run for run in runs if "final" in run]
-    notes = "".join(f"\nLeft out: {note}" for note in left_out)
+    if not 1 <= options.smooth <= 1000:
+        raise UserError(f"--smooth is {options.smooth}. Give a number of points, from 1 to 1000.")
+    if options.out.is_file():
+        raise UserError(f"{options.out} is a file. Give --out a folder.")
+    everything = read_all(options.runs, options.metric)
+    runs = [run for run in everything if "final" in run]
+    notes = [f"Left out: {run['left_out']}" for run in everything if "left_out" in run]
+    notes += [f"Skipped: {note}" for run in runs for note in run.pop("skipped", [])]
     if not runs:
-        raise UserError(f"No run has finished yet.{notes}")
-    groups = grouped(runs)
-    if unknown := given.keys() - groups.keys():
-        raise UserError(f"--targets names {min(unknown)}, which no finished run has. Choose from {', '.join(groups)}.")
+        raise _nothing_to_report(everything, options.metric, notes)
+    groups = labels.renamed(grouped(runs), options.labels)
+
+    targets = {}
+    if options.metric in _AXIS_NAMES:
+        targets = {name: spec.reward_threshold for name, spec in gym.registry.items()}
+    targets |= {env: value for env, (value,) in _by_env("--targets", options.targets, "Toy-v0=-200", groups).items()}
+    ranges = _by_env("--ranges", options.ranges, "CartPole-v1=22,500", groups)
     rows = [
         {"env": env, "setting": name} | summarise(seeds, targets.get(env))
         for env, group in groups.items()
         for name, seeds in group.items()
     ]
-    print(output.table(rows) + notes)
-    output.write_json(options.out / "summary.json", "cpu", rows=rows, runs=runs)
-    (options.out / "table.md").write_text("\n".join([output.table(rows), *map(output.escaped, notes.splitlines())]))
-    charts.curves(groups, "steps", "env steps", options.out / "steps.png")
-    charts.curves(groups, "seconds", "wall time (s)", options.out / "time.png")
+    compares = len(groups) > 1 or options.against or ranges
+    scores, method = aggregate.compare(groups, ranges, options.against) if compares else ([], [])
+
+    out = options.out
+    out.mkdir(parents=True, exist_ok=True)
+    _write_tables(out / "table", rows, notes if scores else notes + method)
+    if scores:
+        print()
+        _write_tables(out / "aggregate", scores, method)
+        charts.intervals(groups, scores, out / f"aggregate.{options.format}")
+    y_label = options.y_label or _AXIS_NAMES.get(options.metric, options.metric)
+    charts.curves(groups, "steps", "env steps", out / f"steps.{options.format}", y_label, options.smooth)
+    charts.curves(groups, "seconds", "wall time (s)", out / f"time.{options.format}", y_label, options.smooth)
+    output.write_json(out / "summary.json", "cpu", rows=rows, aggregate=scores, runs=runs)

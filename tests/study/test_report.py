@@ -4,10 +4,11 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 
 from bench import __main__ as cli
-from bench.study import charts
+from bench.study import aggregate, charts, results
 
 
 def fake_run(folder, seed, final, steps=1000, gamma=0.9, code="x = 1", **more):
@@ -40,6 +41,14 @@ def test_report_averages_only_finished_seeds_of_one_setting(tmp_path, capsys):
         assert all((tmp_path / out / name).stat().st_size for name in ("steps.png", "time.png", "table.md"))
 
 
+@pytest.fixture
+def figures(monkeypatch):
+    """Each figure drawn, with its panels."""
+    drawn, panels = [], charts.panels
+    monkeypatch.setattr(charts, "panels", lambda *sizes: drawn.append(panels(*sizes)) or drawn[-1])
+    return drawn
+
+
 def report(*words):
     cli.main(["report", *words, "--out=out"])
     with open("out/summary.json") as file:
@@ -68,18 +77,80 @@ def test_each_run_counts_once_however_it_is_given(tmp_path, capsys):
     assert "a second run of x on Toy-v0 with seed 3" in capsys.readouterr().out
 
 
-def test_users_text_stays_text_and_a_script_keeps_its_colour(tmp_path, monkeypatch):
+def test_users_text_stays_text_and_a_script_keeps_its_colour(tmp_path, figures):
     fake_run(tmp_path / "runs" / "1", 1, 10, exp_name="_a|b", env_kwargs={"pay": "$5_$"})
     fake_run(tmp_path / "runs" / "2", 1, 10, exp_name="_a|b", env_kwargs={})
     fake_run(tmp_path / "runs" / "3", 1, 10)
     fake_run(tmp_path / "runs" / "4", 1, 10, env_id="$Other_$")
-    figures, panels = [], charts.panels
-    monkeypatch.setattr(charts, "panels", lambda *sizes: figures.append(panels(*sizes)) or figures[-1])
     report("runs")
     lines = (tmp_path / "out" / "table.md").read_text().splitlines()
     assert len({len(re.findall(r"(?<!\\)\|", line)) for line in lines}) == 1
-    first, second = figures[0][1]
-    assert first.get_legend().get_texts()[0].get_text() == "_a|b eager env_kwargs={'pay': '$5_$'} (n=1)"
+    figure, (first, second) = figures[-1]
+    assert figure.legends[0].get_texts()[0].get_text() == "_a|b eager env_kwargs={'pay': '$5_$'}"
     assert first.lines[2].get_color() == second.lines[0].get_color() != first.lines[0].get_color()
     with pytest.raises(SystemExit, match="Toy-v9"):
         report("runs", "--targets", "Toy-v9=3")
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda text: "\ufeff" + text, lambda text: text + "\n\n", str.strip, lambda text: text.replace("\n", "\r\n")],
+)
+def test_a_log_as_an_editor_saves_it_gives_the_clean_result(spoil, tmp_path):
+    fake_run(tmp_path / "run", 1, 10)
+    log = tmp_path / "run" / "metrics.jsonl"
+    greedy = json.dumps({"global_step": 1000, "charts/wall_time": 100, "eval/return_mean": 7})
+    log.write_bytes(spoil(f"{log.read_text()}{greedy}\n").encode())
+    run = results.read_run(tmp_path / "run")
+    assert (run["final"], run["greedy"], run["steps"][0]) == (10, 7, 20)
+
+
+def test_a_null_is_named_and_so_is_a_broken_row(tmp_path, capsys):
+    fake_run(tmp_path / "run", 1, 10)
+    log = tmp_path / "run" / "metrics.jsonl"
+    log.write_text(log.read_text().replace(": 0.8}", ": null}"))
+    assert report("run") == {"x eager": (1, 10)}
+    assert "isn't a finite number on line 2" in capsys.readouterr().out
+    log.write_text(log.read_text().replace(": null}", ":"))
+    with pytest.raises(SystemExit, match="Line 2 of"):
+        report("run")
+
+
+def test_any_metric_in_any_format_with_labels_and_smoothing(tmp_path, figures):
+    for gamma in (0.5, 0.9):
+        fake_run(tmp_path / "runs" / str(gamma), 1, 10, gamma=gamma)
+    with pytest.raises(SystemExit, match="Choose from charts/episodic_return, charts/wall_time"):
+        report("runs", "--metric=loss")
+    labels = ["--labels", "gamma=9e-1", "50% & $up_", "x eager gamma=0.5", "Low"]
+    words = ["runs", "--metric=charts/wall_time", "--smooth=3", "--y-label=Clock", *labels]
+    assert list(report(*words, "--format=pdf").items()) == [("50% & $up_", (1, 95)), ("Low", (1, 95))]
+    figure, (axis,) = figures[0]
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["50% & $up_", "Low"]
+    assert axis.get_ylabel() == "Clock" and axis.lines[0].get_ydata()[:2] == pytest.approx([8 / 3, 4])
+    assert figure.legends[0].get_window_extent().y1 < axis.get_window_extent().y0
+    pdf = (tmp_path / "out/steps.pdf").read_bytes()
+    assert pdf.startswith(b"%PDF") and b"/Type3" not in pdf
+    assert r"Toy-v0 & 50\% \& \$up\_ & 1 & 95 & 0 & 95 & 100 \\" in (tmp_path / "out/table.tex").read_text()
+    with pytest.raises(SystemExit, match="Two settings would be"):
+        report("runs", "--labels", "eager", "Same")
+
+
+def test_scores_across_envs_are_normalised_pooled_and_compared(tmp_path, capsys):
+    finals = {"A-v0": {"x": [10, 20, 30, 40], "y": [20, 50, 60, 90]}, "B-v0": {"x": [1, 2, 3, 9], "y": [5, 6, 7, 8]}}
+    for env, settings in finals.items():
+        for name, seeds in settings.items():
+            for seed, final in enumerate(seeds):
+                fake_run(tmp_path / "runs" / env / name / str(seed), seed, final, env_id=env, exp_name=name)
+    fake_run(tmp_path / "runs" / "z", 1, 5, env_id="A-v0", exp_name="z")
+    report("runs", "--ranges", "A-v0=0,100", "B-v0=0,10", "--format=svg")
+    x, y = json.loads((tmp_path / "out/summary.json").read_text())["aggregate"]
+    assert (x["IQM"], y["IQM"]) == (0.25, 0.6)
+    assert y["P(higher)"] == pytest.approx((13.5 / 16 + 12 / 16) / 2, abs=1e-4)
+    assert x["_IQM"][0] < 0.25 < x["_IQM"][1] and y["_P(higher)"][0] < y["P(higher)"] < y["_P(higher)"][1]
+    out = capsys.readouterr().out
+    assert "A-v0 0 to 100; B-v0 0 to 10" in out and "z eager didn't run on every env" in out
+    assert b"<svg" in (tmp_path / "out/aggregate.svg").read_bytes()
+
+
+def test_the_bootstrap_keeps_each_env_s_seeds_to_itself():
+    assert aggregate.interval(aggregate.iqm, [np.zeros(4), np.ones(4)]) == (0.5, 0.5)
