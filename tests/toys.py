@@ -242,3 +242,43 @@ gym.register("Uneven-v0", Uneven, disable_env_checker=True)
 gym.register("AimDiscrete-v0", Aim, disable_env_checker=True, kwargs={"discrete": True})
 gym.register("AimFlat-v0", Aim, disable_env_checker=True, kwargs={"shape": (1,)})
 gym.register("Masked-v0", Masked, max_episode_steps=10)
+
+
+class Informer(Counter):
+    """Three-step episodes whose `info` has its own "episode", or says in one episode of four that it succeeded."""
+
+    def __init__(self, says, **kwargs):
+        super().__init__(**kwargs)
+        self.says = says
+
+    def step(self, action):
+        obs, reward, terminated, truncated, _ = super().step(action)
+        info = {"episode": 1} if self.says == "episode" else {}
+        if self.says in ("is_success", "success") and self.steps % 12 == 3:
+            info[self.says] = True
+        if self.says == "midway":
+            info["is_success"] = self.t == 2
+        return obs, np.array([reward]), terminated, truncated, info
+
+
+def Recorded(**kwargs):
+    return gym.wrappers.RecordEpisodeStatistics(Counter(**kwargs))
+
+
+class Keyed(gym.Env):
+    """Two Dict entries of one shape, in the order that the variable KEYS gives, and a choice."""
+
+    def __init__(self):
+        parts = [(key, spaces.Box(-9, 9, (2,))) for key in os.environ.get("KEYS", "ab")]
+        self.observation_space = spaces.Dict([*parts, ("choice", spaces.Discrete(3))])
+        self.action_space = spaces.Box(-2, 2, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        return {"a": np.float32([1, 2]), "b": np.float32([3, 4]), "choice": 1}, {}
+
+    def step(self, action):
+        return self.reset()[0], 0.0, True, False, {}
+
+
+gym.register("Informer-v0", Informer, disable_env_checker=True)
+gym.register("Keyed-v0", Keyed, disable_env_checker=True)
