@@ -10,7 +10,7 @@ import imageio
 import numpy as np
 import pytest
 import toys
-from helpers import ALL, build, checkpoint, edited, refusal, rows, toy, train
+from helpers import ALL, build, checkpoint, edited, refusal, rewritten, rows, toy, train
 
 from bench import __main__ as cli
 from bench import scripts
@@ -109,3 +109,32 @@ def test_filming_keeps_no_frames(tmp_path, monkeypatch):
     assert peak < 20e6  # the frames are 59 MB
     with imageio.get_reader(next(tmp_path.glob("film/*.mp4"))) as film:
         assert film.count_frames() == 301
+
+
+@pytest.mark.parametrize("key", ["is_success", "success"])
+def test_an_episode_that_says_nothing_has_failed(key, tmp_path):
+    train("dqn", tmp_path, *toy("dqn", "Informer", says=key), "--eval-episodes=8")
+    assert rows(tmp_path, "charts/success_rate")[-1]["charts/success_rate"] == 0.25
+    assert rows(tmp_path, "eval/success_rate")[-1]["eval/success_rate"] == 0.25
+
+
+@pytest.mark.parametrize("flags", [["--resume", "--total-timesteps=60"], ["--init-from=run", "--run-dir=new"]])
+def test_weights_are_refused_once_the_env_s_keys_have_moved(flags, monkeypatch):
+    start = [*toy("td3"), "--env-id=toys:Keyed-v0", "--env-kwargs={}", "--run-dir=run"]
+    module = scripts.load("td3")
+    module.train(module.parse_args(start))
+    monkeypatch.setenv("KEYS", "ba")
+    with pytest.raises(module.UserError, match=r"trained on Dict\('a'.*the env gives Dict\('b'"):
+        module.train(module.parse_args([*start, *flags]))
+
+
+def test_async_envs_are_refused_where_there_is_no_fork_server(monkeypatch):
+    monkeypatch.setattr("multiprocessing.get_all_start_methods", lambda: ["spawn"])
+    assert "needs Linux or macOS" in refusal("dqn", *toy("dqn"), "--async-envs")
+
+
+@pytest.mark.parametrize("name", ["dqn", "dqn_mini"])
+def test_statistics_that_would_be_lost_are_named_at_the_start(name, tmp_path, capfd):
+    wrap = (r"^( +)env = gym[._]make\(.*\n", r"\g<0>\1env = gym.wrappers.NormalizeObservation(env)\n")
+    train(rewritten(name, tmp_path, wrap), "run", *toy(name))
+    assert "".join(capfd.readouterr()).count("NormalizeObservation's statistics won't be saved") == 1

@@ -1,5 +1,6 @@
 """Checkpoints: a resumed run is the same run, and nothing that goes wrong destroys one."""
 
+import json
 import os
 import resource
 import shutil
@@ -175,6 +176,7 @@ def as_format_1(agent):
     return dict(state)
 
 
+@pytest.mark.filterwarnings("ignore:.*has changed since")
 @pytest.mark.parametrize("name", ALL)
 def test_format_1_folders_open_whole_and_resume(name, tmp_path):
     """The fixtures are released run folders, less their script.py. Never regenerate them."""
@@ -227,3 +229,40 @@ def test_init_from_takes_weights_and_normalisers_and_nothing_else(name, tmp_path
     for part in checkpoint(tmp_path / "old").keys() & {"obs_norm", "return_norm"}:
         assert_same(checkpoint(tmp_path / "new")[part], checkpoint(tmp_path / "old")[part])
     assert "--hidden-sizes" in refusal(name, *flags, "--init-from=old", "--hidden-sizes=9")
+
+
+@pytest.mark.parametrize("name", ["sac", "td3", "dqn", "ppo"])
+def test_init_from_a_mini_gives_its_policy(name):
+    env = "--env-id=CartPole-v1" if name == "dqn" else "--env-id=Pendulum-v1"
+    mini = train(f"{name}_mini", "mini", *toy(f"{name}_mini"), env)
+    module = scripts.load(name)
+    module.Run.steps = lambda run: []
+    full = train(module, "full", env, "--hidden-sizes=8", "--init-from=mini")
+    obs = torch.randn(5, 4 if name == "dqn" else 3)
+    seen = torch.tensor(mini.obs_norm.scale(obs.numpy())) if name == "ppo" else obs
+    assert full.greedy()(obs.numpy()) == pytest.approx(mini.greedy(seen).detach().numpy(), abs=1e-6)
+
+
+def test_init_from_another_algorithm_names_the_true_cause():
+    train("ppo", "ppo", *toy("ppo"))
+    assert "The weights of ppo_fast in ppo don't fit" in refusal("dqn", *toy("dqn"), "--init-from=ppo")
+
+
+@pytest.mark.parametrize("name", ["sac", "ppo"])
+def test_format_1_weights_start_a_run_and_load_into_an_agent(name):
+    folder = scripts.ROOT / "tests" / "format-1" / name
+    module = scripts.load(name)
+    module.Run.steps = lambda run: []
+    env_kwargs = json.dumps(json.loads((folder / "config.json").read_text())["env_kwargs"])
+    flags = [*toy(name), f"--env-kwargs={env_kwargs}", *["--norm-obs"] * (name == "ppo")]
+    agent = train(module, "run", *flags, f"--init-from={folder}")
+    old = checkpoint(folder)["agent"]
+    assert_same(agent.actor.net[0].weight.data, old["actor.net.0.weight"])
+    agent.load_state_dict(checkpoint(folder)["agent"])
+    assert_same(as_format_1(agent), old)
+
+
+def test_a_program_may_add_to_the_numpy_policy_s_ops():
+    module = scripts.load("dqn")
+    module.NumpyPolicy.OPS["aten.cos.default"] = "np.cos({0})"
+    assert module.NumpyPolicy(torch.cos)(torch.zeros(2).numpy()).tolist() == [1, 1]

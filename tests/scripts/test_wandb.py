@@ -87,3 +87,9 @@ def test_no_login_says_how_to_log_in_or_go_offline(tmp_path, monkeypatch):
     with pytest.raises(module.UserError, match="wandb login, or set WANDB_MODE=offline"):
         train(module, tmp_path, *toy("dqn"), "--track")
     train(module, tmp_path, *toy("dqn"))  # the folder is still free
+
+
+def test_the_project_comes_from_the_environment_unless_a_flag_names_one(monkeypatch):
+    monkeypatch.setenv("WANDB_PROJECT", "paper")
+    parse = scripts.load("dqn").parse_args
+    assert [parse(flags).wandb_project_name for flags in ([], ["--wandb-project-name=mine"])] == ["paper", "mine"]
