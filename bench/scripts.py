@@ -76,7 +76,7 @@ def is_mini(module: Any) -> bool:
 
 def fields(module: Any) -> list[str]:
     if not hasattr(module, "Args") or not hasattr(module, "train"):
-        raise UserError(f"{module.__file__} has no Args or no train. Give a copy of one of our scripts.")
+        raise UserError(f"{module.__file__} is cut off, or has no Args or no train. Give a copy of one of our scripts.")
     return list(module.Args.__dataclass_fields__)
 
 

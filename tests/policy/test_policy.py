@@ -107,6 +107,7 @@ def test_an_atari_policy_names_and_offers_its_env():
         policy(gym.make("ALE/Pong-v5").reset()[0])
 
 
+@pytest.mark.filterwarnings("ignore:.*has changed since")
 @pytest.mark.parametrize("name", ALL)
 def test_a_format_1_run_loads(name, tmp_path):
     folder = shutil.copytree(scripts.ROOT / "tests" / "format-1" / name, tmp_path / "run")
@@ -148,7 +149,7 @@ def test_a_folder_that_cannot_load_gets_one_line(name, command, tmp_path):
 
     trained(name)
     weights = next(tmp_path.glob("run/*.pt"))
-    assert "is no run" in message(".")
+    assert "is no run" in message("nowhere")
     weights.write_bytes(weights.read_bytes()[:999])
     assert "cut off" in message("run")
     weights.unlink()
