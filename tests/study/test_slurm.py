@@ -92,3 +92,17 @@ def test_an_array_survives_a_time_limit_a_preemption_and_a_failure(cluster, tmp_
     assert "1 of 2 runs failed" in out and "sac_fast/default/eager/seed-1/log.txt" in out
     steps = [row["global_step"] for row in rows(folder, "charts/episodic_return")]
     assert steps == sorted(set(steps))
+
+
+def test_a_mini_that_meets_the_time_limit_fails_once(cluster, tmp_path):
+    words = ["sweep", "--slurm", "--scripts=dqn_mini", "--modes=eager", "--seeds=1", "--out=study"]
+    command = [scripts.ROOT / "benchmark.sh", *words, "--", "--total-timesteps=1e9"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as sweep:
+        try:
+            wait_for((tmp_path / "study/dqn_mini/default/eager/seed-1/script.py").exists)
+            slurm("scancel", "--signal=USR2", slurm("squeue", "-h", "-o", "%i").strip())
+            out = sweep.communicate(timeout=120)[0]
+        finally:
+            sweep.kill()
+    assert "Raise --time-limit" in out and "1 of 1 runs failed" in out
+    assert not list(tmp_path.glob("study/**/*.unfinished-*"))

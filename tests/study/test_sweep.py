@@ -1,13 +1,18 @@
 """sweep never skips, mixes or repeats a run."""
 
+import json
 import signal
 import subprocess
 
+import gymnasium as gym
 import pytest
+import tyro
 from helpers import checkpoint, contents, edited, rows, toy, wait_for, wandb_records
 
 from bench import __main__ as cli
 from bench import scripts
+from bench.study import sweep as sweeping
+from bench.study import tuned
 
 
 def test_sweep_goes_on_after_a_failure_and_skips_what_has_finished(tmp_path, capsys):
@@ -77,3 +82,57 @@ def test_a_flag_that_would_be_lost_is_refused(options, flags, message, tmp_path)
     with pytest.raises(SystemExit, match=message):
         sweep("dqn", *flags, options=options)
     assert not (tmp_path / "study").exists()
+
+
+def planned(*words):
+    options, flags = words[: words.index("--")], list(words[words.index("--") + 1 :])
+    tasks = sweeping.plan(tyro.cli(sweeping.Options, args=["--seeds=1", *options]), flags)
+    return {task.folder.parent.name: scripts.parse(scripts.load(task.command[0]), task.command[1:]) for task in tasks}
+
+
+@pytest.mark.parametrize("name", ["ppo_mini", "ppo"])
+def test_a_grid_crosses_flags_of_every_type(name):
+    grid = ["learning_rate=1e-3,3e-4", "--grid", "hidden-sizes=[8,8],[16]", "norm_adv=false", 'env_kwargs={"g":1}']
+    runs = planned("--scripts", name, "--envs=Pendulum-v1", "--grid", *grid, "--")
+    found = [(a.learning_rate, a.hidden_sizes, a.norm_adv, a.env_kwargs) for a in runs.values()]
+    assert found == [(rate, sizes, False, {"g": 1}) for rate in (1e-3, 3e-4) for sizes in ((8, 8), (16,))]
+
+
+def test_a_wider_grid_skips_the_points_that_have_run(tmp_path, capsys):
+    flags = ["--total-timesteps=60", "--learning-starts=10"]
+    sweep("dqn_mini", *flags, options=["--grid", "learning_rate=1e-3"])
+    sweep("dqn_mini", *flags, options=["--grid", "learning_rate=0.001,0.01"])
+    assert "2 runs: 1 finished, 1 to go" in capsys.readouterr().out
+    config = scripts.read_config(tmp_path / "study/dqn_mini/default/eager/learning_rate=0.01/seed-1")
+    assert (config["learning_rate"], config["num_threads"]) == (0.01, scripts.cores())  # a lone run gets the cores
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [("rate=1", "lacks"), ("gamma", "Write it as"), ("seed=1,2", "--seeds"), ("gamma=0.9,7", "--gamma is 7")],
+)
+def test_a_bad_grid_is_refused_before_any_run(grid, message, tmp_path):
+    with pytest.raises(SystemExit, match=message):
+        sweep("dqn_mini", options=["--grid", grid])
+    assert not (tmp_path / "study").exists()
+
+
+@pytest.mark.parametrize("algorithm", scripts.CORE)
+def test_tuned_flags_reach_both_sizes(algorithm, capsys):
+    modules = [scripts.load(name) for name in (algorithm, f"{algorithm}_mini")]
+    for env, values in tuned.table()[algorithm].items():
+        assert env in gym.registry
+        cli.main(["tuned", algorithm, env])
+        flags = capsys.readouterr().out.split()
+        for module in modules:
+            args = json.loads(json.dumps(vars(module.parse_args(flags))))
+            assert args.items() >= (values | {"env_id": env}).items()
+
+
+def test_tuned_lists_its_tasks_and_yields_to_flags_and_a_grid(capsys):
+    cli.main(["tuned"])
+    assert [len(line.split()) - 1 for line in capsys.readouterr().out.splitlines()] == [8, 4, 9, 9]
+    with pytest.raises(SystemExit, match="Choose from CartPole-v1"):
+        cli.main(["tuned", "dqn", "Pong"])
+    (args,) = planned("--scripts=ppo_mini", "--tuned", "--grid", "gamma=0.5", "--", "--num-envs=2").values()
+    assert (args.update_epochs, args.gamma, args.num_envs) == (20, 0.5, 2)
