@@ -1,4 +1,4 @@
-"""Build a Stable-Baselines3, sb3-contrib, SBX or RLtools model from one of our scripts' settings, through its public API."""
+"""Build a Stable-Baselines3, sb3-contrib, SBX or RLtools model from our settings, through its public API."""
 
 import importlib
 import os

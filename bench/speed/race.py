@@ -18,10 +18,7 @@ class Contestant:
     """Starts clock.py and waits until it trains steadily. `cache` is the folder where compiling keeps its work."""
 
     def __init__(self, job: Row, cores: int = 1, cache: str | None = None, wait: bool = True) -> None:
-        env = os.environ | {"OMP_NUM_THREADS": str(cores or 1), "MKL_NUM_THREADS": str(cores or 1)}
-        env |= cache_variables(cache) if cache else {}
-        if scripts.ALGOS != scripts.ROOT:  # a checkout
-            env["PYTHONPATH"] = os.pathsep.join([str(scripts.ROOT), *filter(None, [env.get("PYTHONPATH")])])
+        env = environment(cores, cache)
         read, write = os.pipe()
         self.answers, self.log = open(read), tempfile.TemporaryFile("w+")  # noqa: SIM115  (closed in close)
         self.rates: list[float] = []
@@ -67,6 +64,15 @@ class Contestant:
     def over(self, other: "Contestant") -> float:
         """The median, over rounds, of the ratio within a round."""
         return statistics.median(a / b for a, b in zip(self.rates, other.rates))
+
+
+def environment(cores: int, cache: str | None) -> dict[str, str]:
+    """The variables of a contestant's process."""
+    env = os.environ | {"OMP_NUM_THREADS": str(cores or 1), "MKL_NUM_THREADS": str(cores or 1)}
+    env |= cache_variables(cache) if cache else {}
+    if scripts.ALGOS != scripts.ROOT:  # a checkout
+        env["PYTHONPATH"] = os.pathsep.join([str(scripts.ROOT), *filter(None, [env.get("PYTHONPATH")])])
+    return env
 
 
 def cache_variables(folder: str) -> dict[str, str]:

@@ -1,13 +1,14 @@
 """The timing commands. These check what is reported, never how fast anything is."""
 
 import json
+import math
 
 import pytest
 from helpers import edited, wandb_records
 
 from bench import __main__ as cli
-from bench import scripts
-from bench.speed import micro, peers, race
+from bench import peer_models, scripts
+from bench.speed import micro, peers, race, solve
 
 
 @pytest.mark.parametrize("name", ["dqn", "dqn_mini"])
@@ -43,3 +44,21 @@ def test_peers_refuses_a_copy_that_would_do_less_work(tmp_path):
     assert scripts.algorithm(scripts.load(script)) == "dqn"
     with pytest.raises(scripts.UserError, match="batch_size 8, and the peers 128"):
         peers.require_equal_settings(script, [], {"batch_size": 128})
+
+
+@pytest.mark.parametrize(("target", "steps"), [(3, 30), (3.1, math.inf)])
+def test_a_task_is_solved_at_the_tenth_good_episode_or_never(target, steps, tmp_path):
+    flags = ["--env-id=toys:Counter-v0", "--total-timesteps=48", "--learning-starts=12"]
+    job = {"target": target} | race.script_job("dqn_mini", *flags)
+    assert solve.launch(job, str(tmp_path))["steps"] == steps
+
+
+def test_an_unsolved_seed_counts_as_the_slowest():
+    runs = [{"seconds": x, "steps": 1000 * x} for x in (9, math.inf, 5)]
+    assert solve.summarise(list(zip(runs, runs)))["cold s"] == "9 (9; never; 5)"
+
+
+def test_rltools_gets_our_amount_of_work():
+    args = scripts.parse(scripts.load("ppo"), ["--env-id=Pendulum-v1"])
+    wanted = {"BATCH_SIZE": 64, "N_EPOCHS": 10, "ON_POLICY_RUNNER_STEPS_PER_ENV": 2048, "CRITIC_NUM_LAYERS": 3}
+    assert peer_models._rltools_settings("ppo", args).items() >= wanted.items()
