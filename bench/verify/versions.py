@@ -1,0 +1,95 @@
+"""Install the oldest libraries that pyproject.toml allows, and the newest; train and check every script on each.
+
+Each venv holds torch's default build, of several GB. They are kept in --out, for the next time.
+"""
+
+import dataclasses
+import json
+import shlex
+import subprocess
+import sys
+import tempfile
+import tomllib
+import venv
+from pathlib import Path
+from typing import Literal
+
+from .. import output, scripts
+from ..scripts import UserError
+
+Age = Literal["oldest", "newest"]
+
+
+@dataclasses.dataclass
+class Options:
+    ages: tuple[Age, ...] = ("oldest", "newest")
+    scripts: tuple[str, ...] = ()  # names or paths; all of ours if empty
+    out: Path = Path("results/versions")
+
+
+def requirements(age: Age) -> list[str]:
+    project = tomllib.loads((scripts.ROOT / "pyproject.toml").read_text())["project"]
+    declared = project["dependencies"] + project["optional-dependencies"]["atari"]
+    return [line.replace(">=", "==") for line in declared] if age == "oldest" else declared
+
+
+def _install(folder: Path, age: Age) -> Path:
+    """The venv's Python."""
+    venv.create(folder, with_pip=True)
+    python = folder / "bin" / "python"
+    print(f"Installing {shlex.join(requirements(age))}", flush=True)
+    if error := _run(python, "-m", "pip", "install", "--upgrade", "--no-compile", *requirements(age)):
+        raise UserError(f"pip failed: {error}")
+    return python
+
+
+def _run(*command: str | Path) -> str:
+    """The last line of its errors, if it failed."""
+    result = subprocess.run(command, cwd=scripts.ROOT, capture_output=True, text=True)
+    lines = result.stderr.strip().splitlines() or [f"exit code {result.returncode}"]
+    return lines[-1] if result.returncode else ""
+
+
+def _small_flags(script: str) -> list[str]:
+    module = scripts.load(script)
+    flags = ["--hidden-sizes=16", *scripts.flags_for(module, batch_size=8, lstm_size=8, seq_len=2, start_e=0.3)]
+    if "atari" in scripts.algorithm(module):
+        flags += ["--env-id=bench.envs:Catch-v0", "--num-envs=2"]
+    return flags + scripts.flags_for(module, num_steps=16, buffer_size=1000, eval_episodes=1)
+
+
+def trial(python: Path, script: str) -> output.Row:
+    """`check` in both graph modes, then a compiled run from the script's own command line."""
+    flags = _small_flags(script)
+    short = scripts.flags_for(scripts.load(script), total_timesteps=200, learning_starts=100)
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "check.json")
+        check = ["-m", "bench", "check", script, "--modes", "compile", "cudagraphs", "--updates=16", f"--out={report}"]
+        checked = _run(python, *check, "--", *flags)
+        if not checked:  # "right, but in 3 graphs" passes `check`, and not this
+            checked = "; ".join({row["result"] for row in json.loads(report.read_text())["rows"]})
+        trained = _run(python, scripts.find(script), "--compile", *flags, *short, f"--run-dir={folder}/run")
+    return {"script": Path(script).stem, "check": checked, "train": trained or "ok"}
+
+
+def _versions(python: Path) -> str:
+    listing = subprocess.run([python, "-m", "pip", "freeze"], capture_output=True, text=True, check=True).stdout
+    names = ("torch==", "gymnasium==", "numpy==", "tyro==")
+    return " ".join(line for line in listing.splitlines() if line.startswith(names))
+
+
+def main(options: Options) -> None:
+    if scripts.ALGOS == scripts.ROOT:
+        raise UserError("This needs pyproject.toml. Run ./benchmark.sh versions in a checkout.")
+    paths = [scripts.find(name) for name in options.scripts] or sorted(scripts.ALGOS.glob("[a-z]*.py"))
+    rows = []
+    for age in options.ages:
+        python = _install(options.out.resolve() / age, age)
+        libraries = _versions(python)
+        for path in paths:
+            rows.append({"libraries": libraries} | trial(python, str(path)))
+            print(*rows[-1].values(), flush=True)
+    print(output.table(rows))
+    output.write_json(options.out / "versions.json", "cpu", rows=rows)
+    if any(row["check"] != "ok" or row["train"] != "ok" for row in rows):
+        sys.exit("Some scripts failed.")
