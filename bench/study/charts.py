@@ -46,7 +46,8 @@ def _captions(groups: Groups) -> dict[str, str]:
 @matplotlib.rc_context(_PRINT)
 def curves(groups: Groups, x: str, label: str, path: Path, y_label: str = "training return", smooth: int = 1) -> None:
     """A panel per env, and in it a mean over seeds with its 95% t interval for each setting."""
-    figure, axes = panels(len(groups), 2 if len(groups) == 4 else 3, 3.3 if len(groups) < 3 else 2.5, 2.3)
+    columns = 2 if len(groups) in (1, 2, 4) else 3
+    figure, axes = panels(len(groups), columns, 6.8 / columns, 2.3)  # inches: a page's width, or half for one
     styles = _styles(labels.names(groups))
     for (env, group), axis in zip(groups.items(), axes):
         for name, runs in group.items():

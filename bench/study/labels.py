@@ -1,6 +1,7 @@
 """Pick a report's settings by some of their words, and rename them."""
 
 import contextlib
+import re
 from collections.abc import Iterable
 
 from ..scripts import UserError
@@ -16,6 +17,12 @@ def _words(name: str) -> set[str]:
             value = repr(float(value))
         words.add(key.replace("-", "_") + sign + value)
     return words
+
+
+def _by_value(name: str) -> list:
+    """A sort key under which 3e-05 comes before 0.001, and 64 before 128."""
+    parts = re.split(r"(?<==)(-?\d+\.?\d*(?:e[-+]?\d+)?)", name)  # text and numbers by turns
+    return [float(part) if i % 2 else part for i, part in enumerate(parts)]
 
 
 def names(groups: Groups) -> list[str]:
@@ -40,7 +47,7 @@ def renamed(groups: Groups, words: tuple[str, ...]) -> Groups:
         for name in matching(pattern, names(groups)):
             if labels.setdefault(name, label) != label:
                 raise UserError(f"{name} would be both {labels[name]!r} and {label!r}. Give more of its words.")
-    labels |= {name: name for name in names(groups) if name not in labels}
+    labels |= {name: name for name in sorted(names(groups), key=_by_value) if name not in labels}
 
     result: Groups = {}
     for env, group in groups.items():

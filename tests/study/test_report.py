@@ -28,16 +28,16 @@ def test_report_averages_only_finished_seeds_of_one_setting(tmp_path, capsys):
     for seed, final in enumerate([10, 20, 30, 100]):
         fake_run(tmp_path / "runs" / str(seed), seed, final)
     fake_run(tmp_path / "runs" / "short", 5, 999, steps=600)
-    fake_run(tmp_path / "runs" / "other", 1, 7, gamma=0.5)
+    fake_run(tmp_path / "runs" / "other", 1, 7, gamma=3e-5)
     cli.main(["report", "runs", "--targets", "Toy-v0=12", "--out=a"])
     assert "short: unfinished, 600/1000" in capsys.readouterr().out
     cli.main(["report", "a/summary.json", "--targets", "Toy-v0=12", "--out=b"])
     for out in "ab":
-        main, other = json.loads((tmp_path / out / "summary.json").read_text())["rows"]
+        other, main = json.loads((tmp_path / out / "summary.json").read_text())["rows"]
         assert (main["seeds"], main["mean"], main["IQM"], main["s to target"]) == (4, 40, 25, "25 (3/4)")
         low, high = map(float, main["95% interval"].split(" to "))
         assert 10 < low < 40 < high < 100
-        assert (other["setting"], other["mean"], other["s to target"]) == ("x eager gamma=0.5", 7, "never (0/1)")
+        assert (other["setting"], other["mean"], other["s to target"]) == ("x eager gamma=3e-05", 7, "never (0/1)")
         assert all((tmp_path / out / name).stat().st_size for name in ("steps.png", "time.png", "table.md"))
 
 
