@@ -581,8 +581,8 @@ def _trace_whole(fn: Callable, backend: Callable) -> Callable:
 def _mend_dynamo() -> None:
     """Dynamo has one object for None, which tracing a .grad of None overwrites. Hand it a copy."""
     tensor: Any = torch._dynamo.variables.TensorVariable
-    read_grad = tensor.method_attr_grad
-    tensor.method_attr_grad = lambda *inputs: copy.copy(read_grad(*inputs))
+    if read_grad := getattr(tensor, "method_attr_grad", None):  # torch 2.11 has no such fault
+        tensor.method_attr_grad = lambda *inputs: copy.copy(read_grad(*inputs))
 
 
 def _trace_in_pieces(fn: Callable, backend: Callable) -> Callable:
