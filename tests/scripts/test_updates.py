@@ -10,7 +10,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from helpers import toy
+from helpers import assert_same, toy
 from torch import distributions as D
 from torch.nn import functional as F
 
@@ -183,6 +183,13 @@ def heads(name, agent, obs, discrete):
     return D.Independent(D.Normal(out, log_std.exp()), 1), value[:, 0]
 
 
+def as_rollout(name, module, data):
+    if name == "ppo_lstm":
+        memory = {"first": torch.zeros(B), "h": torch.zeros(B, 4), "c": torch.zeros(B, 4)}
+        return module.Batch(**{key: x[:, None] for key, x in (data | memory).items()})
+    return list(data.values()) if name == "ppo_mini" else module.Batch(**data)
+
+
 @pytest.mark.parametrize("plain", [False, True], ids=["clipped", "plain"])
 @pytest.mark.parametrize("case", ["ppo_mini", "ppo_mini box", "ppo", "ppo box", "ppo_lstm", "ppo_atari"])
 def test_ppo(case, plain):
@@ -199,11 +206,7 @@ def test_ppo(case, plain):
     old_log_prob, old_value = (x.detach() + 0.3 * torch.randn(B) for x in (policy.log_prob(action), value))
     data = {"obs": obs, "action": action, "log_prob": old_log_prob, "value": old_value}
     data |= {"advantage": 1 + 2 * torch.randn(B), "returns": torch.randn(B)}
-    if name == "ppo_lstm":
-        memory = {"first": torch.zeros(B), "h": torch.zeros(B, 4), "c": torch.zeros(B, 4)}
-        rollout = module.Batch(**{key: x[:, None] for key, x in (data | memory).items()})
-    else:
-        rollout = list(data.values()) if name == "ppo_mini" else module.Batch(**data)
+    rollout = as_rollout(name, module, data)
 
     for index in torch.randperm(B).view(2, -1):
         stats = agent.update(rollout, index)
@@ -241,3 +244,28 @@ def test_the_mini_s_gae_is_the_sum_in_the_paper():
     for t, i in np.ndindex(12, 3):
         end = next((k for k in range(t, 12) if terminated[k, i] or truncated[k, i]), 11)
         assert ours[t, i] == pytest.approx(sum(0.4 ** (k - t) * delta[k, i] for k in range(t, end + 1)), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["sac_mini", "sac"])
+def test_sac_s_fixed_temperature_and_resting_targets_stay(name):
+    module, agent, space = scrambled(name, "--no-autotune")
+    before = copy.deepcopy(agent)
+    agent.update(transitions(module, space, torch.rand(B, 2))[1], True, *[False] * (name == "sac"))
+    assert agent.log_alpha == before.log_alpha
+    if name == "sac":
+        assert_same(agent.target_critics.state_dict(), before.target_critics.state_dict())
+
+
+@pytest.mark.parametrize("name", ["ppo_mini", "ppo", "ppo_lstm", "ppo_atari"])
+def test_equal_advantages_give_no_policy_loss(name):
+    module, agent, space = scrambled(name)
+    data = dict.fromkeys(["obs", "action", "log_prob", "value", "advantage", "returns"], torch.ones(B))
+    data |= {"obs": torch.rand(B, *space.shape), "action": torch.zeros(B, dtype=torch.long)}
+    stats = agent.update(as_rollout(name, module, data), torch.arange(B))
+    assert stats.get("policy_loss", stats.get("losses/policy_loss")) == 0
+
+
+def test_a_state_dependent_std_is_bounded():
+    _, agent, _ = scrambled("ppo", "--state-dependent-std", action="box")
+    agent.actor.net[-1].bias.data[2:] = torch.tensor([-99, 99])
+    assert agent.actor(torch.zeros(1, 1)).log_std.tolist() == [[-5, 2]]
