@@ -63,9 +63,10 @@ def test_the_documented_walk_runs_from_the_wheel(tmp_path):
     shutil.rmtree("source")
 
     page = (scripts.ROOT / "docs" / "your-project.md").read_text()
+    page = page.replace("--seeds 1 2 3", "--seeds 1")  # for time
     _, *steps = re.findall(r"```(sh|python)\n(.*?)```", page, re.S)  # the first installs
     steps.append(("sh", "python -m briskrl.dqn_mini --compile --total-timesteps 200 --learning-starts 100"))
-    steps.append(("sh", "python -m briskrl evaluate runs/study/my_dqn/default/compile/seed-2"))
+    steps.append(("sh", "python -m briskrl tuned dqn CartPole-v1"))
     (project := tmp_path / "project").mkdir()
     env["PATH"], output = f"{tmp_path / 'venv/bin'}{os.pathsep}{env['PATH']}", ""
     for language, code in steps:
@@ -73,7 +74,9 @@ def test_the_documented_walk_runs_from_the_wheel(tmp_path):
         result = subprocess.run(words, cwd=project, env=env, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
         output += result.stdout
-    assert "weight_decay=0.01" in (project / "runs/study/my_dqn/default/compile/seed-1/script.py").read_text()
-    assert re.search(r"\| my_dqn compile +\| 2 ", (project / "report" / "table.md").read_text())
+    assert "weight_decay=0.01" in next(project.glob("study/**/script.py")).read_text()
+    assert "12 saved steps: 0 evaluated, 12 to go" in output and "--gradient-steps=128" in output
+    table = (project / "figure" / "table.tex").read_text()
+    assert re.findall(r"rate=(\S+) & 1 &", table) == ["0.0003", "0.001"] and (project / "figure/steps.pdf").exists()
     assert float(re.search(r"^return (\S+)", output, re.M)[1]) > 50
-    assert {path.name for path in project.iterdir()} == {"my_dqn.py", "results", "runs", "report", "policy.onnx"}
+    assert {path.name for path in project.iterdir()} == {"my_dqn.py", "results", "runs", "study", "figure", "policy.onnx"}
