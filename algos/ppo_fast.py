@@ -655,7 +655,7 @@ def _trace_in_pieces(fn: Callable, backend: Callable) -> Callable:
     agent = getattr(fn, "__self__", fn)
     for part in vars(agent).values():
         if isinstance(part, torch.optim.Optimizer):  # compiled, it would recompile at each new rate
-            part.step = torch.compiler.disable(part.step)
+            part.step = torch.compiler.disable(part.step)  # type: ignore[method-assign]
     # A traced backward() would silently miss the parameters that an earlier graph used.
     untraced_backward = torch._dynamo.config.patch(trace_autograd_ops=False, fail_on_recompile_limit_hit=False)
     return untraced_backward(torch.compile(fn, backend=backend))
@@ -671,7 +671,7 @@ def _advice(error: Any) -> str:
     )
 
 
-def _compile(graph: Any, inputs: list[Tensor], args: Args, options: dict) -> Callable:
+def _compile(graph: Any, inputs: list, args: Args, options: dict) -> Callable:
     """Dynamo's graph, as Inductor's kernels."""
     ops = len(graph.graph.nodes)
     print(f"Compiling {ops} ops: up to a minute for 500, or seconds once cached.", flush=True)
@@ -1031,7 +1031,7 @@ class Envs:
         self.vector: Any = make_envs(args)
         self.log = log
         self.count = 0
-        self.obs_space = self.vector.single_observation_space
+        self.obs_space: Any = self.vector.single_observation_space
         self.action_space = self.vector.single_action_space
         self.lean = self.vector.envs if args.lean_envs and isinstance(self.vector, gym.vector.SyncVectorEnv) else []
         self.returns = [0.0] * args.num_envs
@@ -1207,7 +1207,7 @@ class Run(contextlib.ExitStack):
         args = self.args
         envs = self.envs
         optimizers = {name: x for name, x in vars(parts["agent"]).items() if isinstance(x, torch.optim.Optimizer)}
-        self.parts = parts | optimizers  # the agent's state_dict() lacks those
+        self.parts: dict = parts | optimizers  # the agent's state_dict() lacks those
         config = _as_json(dataclasses.asdict(args)) | envs.vector.metadata.get("spaces", {})
         resumes = (self.dir / "checkpoint.pt").exists()
         if args.onednn:
@@ -1770,7 +1770,7 @@ def settle(args: Args, counts: str = "", fractions: str = "") -> None:
 def _require(args: Args, low: float, high: float, names: str) -> None:
     """Refuse a number outside [low, high] in any of these flags."""
     for name in names.split():
-        for value in np.ravel(getattr(args, name, None)):
+        for value in np.ravel(getattr(args, name, ())):
             if value is not None and not low <= value <= high:
                 flag = name.replace("_", "-")
                 raise UserError(f"--{flag} is {value}. Choose a value from {low} to {high:.10g}.")

@@ -603,7 +603,7 @@ def _trace_in_pieces(fn: Callable, backend: Callable) -> Callable:
     agent = getattr(fn, "__self__", fn)
     for part in vars(agent).values():
         if isinstance(part, torch.optim.Optimizer):  # compiled, it would recompile at each new rate
-            part.step = torch.compiler.disable(part.step)
+            part.step = torch.compiler.disable(part.step)  # type: ignore[method-assign]
     # A traced backward() would silently miss the parameters that an earlier graph used.
     untraced_backward = torch._dynamo.config.patch(trace_autograd_ops=False, fail_on_recompile_limit_hit=False)
     return untraced_backward(torch.compile(fn, backend=backend))
@@ -619,7 +619,7 @@ def _advice(error: Any) -> str:
     )
 
 
-def _compile(graph: Any, inputs: list[Tensor], args: Args, options: dict) -> Callable:
+def _compile(graph: Any, inputs: list, args: Args, options: dict) -> Callable:
     """Dynamo's graph, as Inductor's kernels."""
     ops = len(graph.graph.nodes)
     print(f"Compiling {ops} ops: up to a minute for 500, or seconds once cached.", flush=True)
@@ -878,7 +878,7 @@ def _explain(problem: str, mend: str) -> Iterator[None]:
 def _require(args: Args, low: float, high: float, names: str) -> None:
     """Refuse a number outside [low, high] in any of these flags."""
     for name in names.split():
-        for value in np.ravel(getattr(args, name, None)):
+        for value in np.ravel(getattr(args, name, ())):
             if value is not None and not low <= value <= high:
                 flag = name.replace("_", "-")
                 raise UserError(f"--{flag} is {value}. Choose a value from {low} to {high:.10g}.")

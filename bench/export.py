@@ -95,7 +95,7 @@ def _units(env: Any) -> dict[str, Any]:
 class _ToEnv(nn.Module):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.space = policy.action_space
+        self.space: Any = policy.action_space
         if isinstance(self.space, gym.spaces.Box):
             units = _units(policy.outer)
             values = (units.get("centre", 0), units.get("radius", 1), self.space.low, self.space.high)

@@ -94,7 +94,7 @@ def evaluations(folder: Path, metric: str) -> dict[int, dict]:
 
 def metric_names(folder: Path) -> list[str]:
     """All that the run has logged or kept."""
-    names = set()
+    names: set[str] = set()
     for path in (folder / "metrics.jsonl", folder / EVALUATIONS):
         with open(path if path.exists() else os.devnull, encoding="utf-8-sig") as file:
             for line in filter(str.strip, file):

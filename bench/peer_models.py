@@ -73,7 +73,7 @@ def _run_rltools(wrap: Callable[[gym.Env], gym.Env], algo: str, args: Any) -> No
     def make() -> gym.Env:
         env: Any = gym.make(args.env_id)
         if (env.action_space.high != 1).any():
-            env = gym.wrappers.RescaleAction(env, -1, 1)
+            env = gym.wrappers.RescaleAction(env, np.float32(-1), np.float32(1))
         return wrap(env)
 
     name = "briskrl_" + re.sub(r"\W", "_", args.env_id)  # of its cached build

@@ -45,9 +45,10 @@ class Layers:
         with _PATCHING, mock.patch.object(gym, "make", watched_make):
             self.outer: Any = gym.Wrapper(run.module.make_env(run.args))
         adapters = tuple(getattr(run.module, name) for name in ("Adapter", "_Adapter") if hasattr(run.module, name))
-        self.inside = [self.outer]  # outermost first
-        self.env = self.outer.env
-        while self.env not in made and (isinstance(self.env, adapters + _BYSTANDERS) or _keeps_no_state(self.env)):
+        self.inside: list[Any] = [self.outer]  # outermost first
+        harmless: tuple = adapters + _BYSTANDERS
+        self.env: Any = self.outer.env
+        while self.env not in made and (isinstance(self.env, harmless) or _keeps_no_state(self.env)):
             self.inside.append(self.env)
             self.env = self.env.env
 

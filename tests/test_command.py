@@ -79,4 +79,11 @@ def test_the_documented_walk_runs_from_the_wheel(tmp_path):
     table = (project / "figure" / "table.tex").read_text()
     assert re.findall(r"rate=(\S+) & 1 &", table) == ["0.0003", "0.001"] and (project / "figure/steps.pdf").exists()
     assert float(re.search(r"^return (\S+)", output, re.M)[1]) > 50
-    assert {path.name for path in project.iterdir()} == {"my_dqn.py", "results", "runs", "study", "figure", "policy.onnx"}
+    assert {path.name for path in project.iterdir()} == {
+        "my_dqn.py",
+        "results",
+        "runs",
+        "study",
+        "figure",
+        "policy.onnx",
+    }

@@ -89,7 +89,7 @@ def _legend(figure: Figure, captions: dict[str, str], styles: dict[str, dict]) -
     columns = int(np.clip(figure.get_figwidth() // (0.55 + 0.06 * longest), 1, len(captions)))
     rows = math.ceil(len(captions) / columns)
     lines = [Line2D([], [], **styles[name]) for name in captions]
-    place = {"loc": "outside lower center", "ncols": math.ceil(len(captions) / rows)}
+    place: dict[str, Any] = {"loc": "outside lower center", "ncols": math.ceil(len(captions) / rows)}
     legend = figure.legend(lines, list(captions.values()), frameon=False, handlelength=2.5, **place)
     figure.set_figheight(figure.get_figheight() + legend.get_window_extent().height / figure.dpi)
 
