@@ -46,11 +46,10 @@ class Layers:
             self.outer: Any = gym.Wrapper(run.module.make_env(run.args))
         adapters = tuple(getattr(run.module, name) for name in ("Adapter", "_Adapter") if hasattr(run.module, name))
         self.inside: list[Any] = [self.outer]  # outermost first
-        harmless: tuple = adapters + _BYSTANDERS
         self.env: Any = self.outer.env
-        while self.env not in made and (isinstance(self.env, harmless) or _keeps_no_state(self.env)):
+        while self.env not in made and (isinstance(self.env, adapters + _BYSTANDERS) or _keeps_no_state(self.env)):
             self.inside.append(self.env)
-            self.env = self.env.env
+            self.env = self.inside[-1].env
 
         self.left: list[str] = []  # the names of the script's wrappers that are in `env`, innermost first
         env = self.env
