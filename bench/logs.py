@@ -54,7 +54,7 @@ def read(path: Path, metrics: Iterable[str]) -> Columns:
                 row = _parse(line) if any(spelling in line for spelling in spellings) else {}
                 for metric in points.keys() & row.keys():
                     value = row[metric]
-                    if isinstance(value, int | float) and math.isfinite(value):
+                    if isinstance(value, int | float) and math.isfinite(row[STEP] + row[TIME] + value):
                         points[metric].extend((row[STEP], row[TIME], value))
                     else:
                         bad.setdefault(metric, []).append(number)
