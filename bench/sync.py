@@ -5,6 +5,7 @@ With --check it changes nothing, and fails if two copies differ.
 
 import ast
 import dataclasses
+import functools
 import sys
 from pathlib import Path
 
@@ -45,11 +46,14 @@ class Options:
     check: bool = False  # only list the shared text that differs
 
 
+_parse = functools.cache(ast.parse)
+
+
 def definition(source: str, name: str) -> str:
     """The text of the foot, or of a top-level function or class with its decorators and comments."""
     if name == FOOT:
         return source[source.index(scripts.FOOT) :]
-    nodes = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    nodes = [node for node in _parse(source).body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     (node,) = [node for node in nodes if node.name == name]
     first = min(part.lineno for part in [node, *node.decorator_list])
     return "".join(source.splitlines(keepends=True)[first - 1 : node.end_lineno])

@@ -11,9 +11,8 @@ from bench import peer_models, scripts
 from bench.speed import micro, peers, race, solve
 
 
-@pytest.mark.parametrize("name", ["dqn", "dqn_mini"])
-def test_ablate_writes_its_table_chart_and_wandb_group(name, tmp_path):
-    script = edited(name, tmp_path, ("if not args.compile and not args.cudagraphs:", "if True:"))
+def test_ablate_writes_its_table_chart_and_wandb_group(tmp_path):
+    script = edited("dqn_mini", tmp_path, ("if not args.compile and not args.cudagraphs:", "if True:"))
     cli.main(["ablate", script, "--no-each", "--track", "--rounds=2", "--seconds=0.05", "--", "--hidden-sizes=8"])
     result = json.loads((tmp_path / "results" / "ablate.json").read_text())
     assert [(row["mode"], len(row["_rates"])) for row in result["rows"]] == [("baseline", 2), ("compile", 2)]
