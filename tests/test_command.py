@@ -75,7 +75,7 @@ def test_the_documented_walk_runs_from_the_wheel(tmp_path):
         assert result.returncode == 0, result.stdout + result.stderr
         output += result.stdout
     assert "weight_decay=0.01" in next(project.glob("study/**/script.py")).read_text()
-    assert "12 saved steps: 0 evaluated, 12 to go" in output and "--gradient-steps=128" in output
+    assert "12 saved steps: 0 evaluated, 12 to go" in output and "--gradient-steps=64" in output
     table = (project / "figure" / "table.tex").read_text()
     assert re.findall(r"rate=(\S+) & 1 &", table) == ["0.0003", "0.001"] and (project / "figure/steps.pdf").exists()
     assert float(re.search(r"^return (\S+)", output, re.M)[1]) > 50
