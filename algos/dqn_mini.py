@@ -312,8 +312,8 @@ def _takes_arrays(method: Any) -> bool:
     stock = code.co_names in [("q", "argmax"), ("actor", "discrete", "argmax"), ("net",)]
     if not stock or tuple in map(type, code.co_consts):  # keywords are kept in a tuple
         return False
-    net = getattr(method.__self__, code.co_names[0])
-    if net._forward_hooks or net._forward_pre_hooks or "forward" in vars(net):
+    net = vars(method.__self__)["_modules"].get(code.co_names[0])  # getattr is slow on a Module
+    if net is None or net._forward_hooks or net._forward_pre_hooks or "forward" in vars(net):
         return False
     return type(net) is _MLP or _takes_arrays(net.forward)
 

@@ -172,3 +172,14 @@ def test_the_unedited_policy_computes_in_numpy(name, trace_only):
 )
 def test_an_edited_policy_is_given_tensors(edit, name, tmp_path, trace_only):
     assert faults(rewritten(name, tmp_path, edit), CASES[name][1], "compile", updates=8) == []
+
+
+def test_a_policy_that_calls_a_method_is_given_tensors():
+    class Agent(torch.nn.Module):
+        def q(self, obs):
+            return obs.cos()
+
+        def greedy(self, obs):
+            return self.q(obs).argmax(-1)
+
+    assert scripts.load("dqn_mini")._takes_arrays(Agent().greedy) is False
