@@ -680,7 +680,7 @@ class _MLP(nn.Sequential):
 
     def forward(self, x: Any) -> Any:
         if isinstance(x, np.ndarray):
-            for layer in self:
+            for layer in self._modules.values():
                 x = numpy_forward(layer, x)
             return x
         if _acting_in_numpy and not torch.is_grad_enabled():
@@ -694,12 +694,15 @@ class _MLP(nn.Sequential):
             return output(x.float())
 
 
+_ZERO = np.zeros((), np.float32)  # NumPy would convert a plain 0 at every call
+
+
 def numpy_forward(net: Any, x: np.ndarray) -> np.ndarray:
     """net(x) for a layer. Any but a stock one runs in torch, so an edit is slower, and followed."""
     edited = net._forward_hooks or net._forward_pre_hooks or "forward" in vars(net)
     kind = None if edited else type(net)
     if kind is nn.ReLU:
-        return np.maximum(x, 0)
+        return np.maximum(x, _ZERO)
     if kind is nn.Tanh:
         return np.tanh(x)
     params = net._parameters  # net.weight would take as long as the product
@@ -713,7 +716,9 @@ def numpy_forward(net: Any, x: np.ndarray) -> np.ndarray:
 @functools.lru_cache
 def _as_numpy(layer: nn.Linear, *addresses: int) -> tuple[np.ndarray, np.ndarray]:
     """Live views of the weights. `addresses` renew them if a tensor is replaced."""
-    return layer.weight.detach().numpy().T, layer.bias.detach().numpy()
+    weight = layer.weight.detach().numpy().T  # [in, out]
+    bias = layer.bias.detach().numpy()[None]  # [1, out], as broadcasting would take longer than the sum
+    return weight, bias
 
 
 def has_onednn(device: str) -> bool:

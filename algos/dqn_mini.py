@@ -296,7 +296,7 @@ class _MLP(nn.Sequential):
     def forward(self, x: Any) -> Any:
         if not isinstance(x, np.ndarray):
             return super().forward(x)
-        for layer in self:
+        for layer in self._modules.values():
             x = numpy_forward(layer, x)
         return x
 
@@ -318,12 +318,15 @@ def _takes_arrays(method: Any) -> bool:
     return type(net) is _MLP or _takes_arrays(net.forward)
 
 
+_ZERO = np.zeros((), np.float32)  # NumPy would convert a plain 0 at every call
+
+
 def numpy_forward(net: Any, x: np.ndarray) -> np.ndarray:
     """net(x) for a layer. Any but a stock one runs in torch, so an edit is slower, and followed."""
     edited = net._forward_hooks or net._forward_pre_hooks or "forward" in vars(net)
     kind = None if edited else type(net)
     if kind is nn.ReLU:
-        return np.maximum(x, 0)
+        return np.maximum(x, _ZERO)
     if kind is nn.Tanh:
         return np.tanh(x)
     params = net._parameters  # net.weight would take as long as the product
@@ -337,7 +340,9 @@ def numpy_forward(net: Any, x: np.ndarray) -> np.ndarray:
 @functools.lru_cache
 def _as_numpy(layer: nn.Linear, *addresses: int) -> tuple[np.ndarray, np.ndarray]:
     """Live views of the weights. `addresses` renew them if a tensor is replaced."""
-    return layer.weight.detach().numpy().T, layer.bias.detach().numpy()
+    weight = layer.weight.detach().numpy().T  # [in, out]
+    bias = layer.bias.detach().numpy()[None]  # [1, out], as broadcasting would take longer than the sum
+    return weight, bias
 
 
 def speed_up(fn: Callable, args: Args, **options: object) -> Callable:
