@@ -932,7 +932,8 @@ class Adapter(gym.Wrapper):
                 action = action.round()
             action = np.asarray(np.minimum(np.maximum(action, space.low), space.high), space.dtype)
         obs, reward, terminated, truncated, info = self.env.step(action)
-        reward = np.asarray(reward, float).item()  # some envs give an array of one
+        if type(reward) is not float:
+            reward = np.asarray(reward, float).item()  # some envs give an array of one
         return np.array(obs, self.obs_dtype), reward, bool(terminated), bool(truncated), info
 
 

@@ -755,7 +755,8 @@ class _Adapter(gym.Wrapper):
     def step(self, action: object) -> tuple:
         obs, reward, terminated, truncated, info = self.env.step(action)
         obs = np.array(obs, np.float32)
-        reward = np.asarray(reward, float).item()  # some envs give an array of one
+        if type(reward) is not float:
+            reward = np.asarray(reward, float).item()  # some envs give an array of one
         if not math.isfinite(reward + obs.dot(obs)):
             raise UserError("The env gave a NaN or infinite reward or observation. Fix the env.")
         self.total += reward
