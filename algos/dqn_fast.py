@@ -239,6 +239,7 @@ class Agent(nn.Module):
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
+        self.optimizer.zero_grad()  # SPEED: a gradient that outlives the graph is copied out of it
         return _detached(stats)
 
 

@@ -394,6 +394,7 @@ class Agent(nn.Module):
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()  # which clips to --max-grad-norm
+        self.optimizer.zero_grad()  # SPEED: a gradient that outlives the graph is copied out of it
         return _detached(stats)
 
 

@@ -269,6 +269,7 @@ class Agent(nn.Module):
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step(max_norm=args.max_grad_norm)
+        self.optimizer.zero_grad()  # SPEED: a gradient that outlives the graph is copied out of it
         stats = {
             "policy_loss": policy_loss,
             "value_loss": value_loss,

@@ -345,8 +345,7 @@ class Agent(nn.Module):
         """One gradient step. --compile makes all of it one graph."""
         batch = replay.sample(self.args.batch_size)
         critic_loss, stats = self.critic_loss(batch)
-        for optimizer in (self.critic_optimizer, self.actor_optimizer, self.alpha_optimizer):
-            optimizer.zero_grad()  # all three now: a gradient left from the last step would compile this twice
+        self.critic_optimizer.zero_grad()
         critic_loss.backward()
         self.critic_optimizer.step()
         if train_actor:
@@ -363,6 +362,8 @@ class Agent(nn.Module):
                 self.alpha_optimizer.step()
         if move_targets:
             polyak(self.critics, self.target_critics, self.args)
+        for optimizer in (self.critic_optimizer, self.actor_optimizer, self.alpha_optimizer):
+            optimizer.zero_grad()  # SPEED: a gradient that outlives the graph is copied out of it
         return _detached(stats)
 
 

@@ -235,8 +235,7 @@ class Agent(nn.Module):
             stats[f"qf{i + 1}_values"] = q[i].mean()
             stats[f"qf{i + 1}_loss"] = qf_losses[i]
         critic_loss = qf_losses.sum()
-        for optimizer in (self.critic_optimizer, self.actor_optimizer, self.alpha_optimizer):
-            optimizer.zero_grad()  # all three now: a gradient left from the last step would compile this twice
+        self.critic_optimizer.zero_grad()
         critic_loss.backward()
         self.critic_optimizer.step()
 
@@ -260,6 +259,8 @@ class Agent(nn.Module):
             stats.update(actor_loss=actor_loss, alpha_loss=alpha_loss, alpha=alpha, entropy=entropy)
 
         polyak(self.critics, self.target_critics, self.args)
+        for optimizer in (self.critic_optimizer, self.actor_optimizer, self.alpha_optimizer):
+            optimizer.zero_grad()  # SPEED: a gradient that outlives the graph is copied out of it
         return {f"losses/{name}": value.detach() for name, value in stats.items()}
 
 

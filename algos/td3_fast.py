@@ -339,6 +339,8 @@ class Agent(nn.Module):
             self.actor_optimizer.step()
             polyak(self.actor, self.target_actor, self.args)
             polyak(self.critics, self.target_critics, self.args)
+        for optimizer in (self.critic_optimizer, self.actor_optimizer):
+            optimizer.zero_grad()  # SPEED: a gradient that outlives the graph is copied out of it
         return _detached(stats)
 
 

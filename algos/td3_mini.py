@@ -237,6 +237,8 @@ class Agent(nn.Module):
             self.actor_optimizer.step()
             polyak(self.actor, self.target_actor, args)
             polyak(self.critics, self.target_critics, args)
+        for optimizer in (self.critic_optimizer, self.actor_optimizer):
+            optimizer.zero_grad()  # SPEED: a gradient that outlives the graph is copied out of it
         return {f"losses/{name}": value.detach() for name, value in stats.items()}
 
 

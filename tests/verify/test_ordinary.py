@@ -57,7 +57,7 @@ def test_a_clip_clips_and_gives_the_true_norm_in_one_graph(name, tmp_path, trace
 def test_gradients_left_by_the_last_update_do_not_stop_a_capture(name, tmp_path, trace_only):
     edits = [
         (r"backward\(inputs=.*", "backward()"),
-        (r"^( +)(?:self\.critic_)?optimizer\.zero_grad", r"\1self.critic_optimizer.zero_grad"),
+        (r"optimizer\.zero_grad\(\)  # SPEED.*", "pass"),
     ]
     assert faults(rewritten(name, tmp_path, *edits), CASES[name][1], "cudagraphs", updates=32) == []
     assert in_graphs(with_torch_optimizers(name, tmp_path, *edits), CASES[name][1])["graphs"] > 2
@@ -70,7 +70,7 @@ def test_tracing_a_gradient_leaves_none_as_it_is(tmp_path, trace_only):
 
 def test_descend_is_the_three_calls(tmp_path, trace_only):
     script = rewritten(
-        "dqn_mini", tmp_path, (r"self\.optimizer\.zero_grad\(\)\n.*\n.*", "self.optimizer.descend(loss)")
+        "dqn_mini", tmp_path, (r"self\.optimizer\.zero_grad\(\)\n.*\n.*\n.*", "self.optimizer.descend(loss)")
     )
     short, usual = (train(s, str(i), *toy("dqn_mini"), "--compile") for i, s in enumerate((script, "dqn_mini")))
     torch.testing.assert_close(short.state_dict(), usual.state_dict(), rtol=0, atol=0)
