@@ -111,6 +111,8 @@ def race(
         for _ in range(rounds if turns else 0):
             for contestant in field.values():
                 contestant.run(seconds)
+                if cores > 1:
+                    time.sleep(0.25)  # Intel's OpenMP threads spin for 0.2 s, which would slow the next contestant
     return field
 
 
