@@ -72,7 +72,8 @@ def measure(name: str, seeds: tuple[int, ...]) -> list[Row]:
             job = _job(CASES[name], contestant, seed)
             with tempfile.TemporaryDirectory() as cache:
                 cold = launch(job, cache)
-                warm = cold if contestant == "sb3" else launch(job, cache)
+                same = contestant == "sb3" or math.isinf(cold["seconds"])  # a seed that fails would fail again
+                warm = cold if same else launch(job, cache)
             runs[contestant].append((cold, warm))
             print(f"  {name}, {contestant}, seed {seed}: {cold['seconds']:.0f} s", file=sys.stderr, flush=True)
     return [{"case": name, "contestant": contestant} | summarise(pairs) for contestant, pairs in runs.items()]
