@@ -1,3 +1,4 @@
+import fnmatch
 import os
 import signal
 import sys
@@ -21,6 +22,17 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--inductor", action="store_true", help="build kernels in the tests that otherwise only trace")
+    parser.addoption("--all", action="store_true", help="run every case of the tests that are marked quick")
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        quick = item.get_closest_marker("quick")
+        return not quick or any(fnmatch.fnmatch(item.callspec.id, pattern) for pattern in quick.args)
+
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+        items[:] = filter(wanted, items)
 
 
 @pytest.fixture

@@ -54,6 +54,7 @@ def test_a_mini_s_policy_is_its_full_script_s(name, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("name", [*ALL, *MINIS])
+@pytest.mark.quick("*_mini", "ppo_lstm")
 def test_a_batch_a_sample_and_an_export(name):
     trained(name)
     policy = Policy("run")

@@ -72,6 +72,7 @@ def test_target_sync_has_its_own_clock(tmp_path):
 
 @pytest.mark.parametrize("num_envs", [1, 3, 4, 7])
 @pytest.mark.parametrize("name", ["sac", "td3", "dqn"])
+@pytest.mark.quick("*-3")
 def test_frequencies_count_env_steps(name, num_envs, tmp_path):
     updates, syncs = count_training(name, tmp_path, "--total-timesteps=8400", f"--num-envs={num_envs}")
     assert len(updates) == 840
@@ -100,6 +101,7 @@ def test_fixed_temperature_stays(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["sac", "ppo"])
+@pytest.mark.quick("ppo")
 def test_a_seed_fixes_the_run(name, tmp_path):
     flags = [*toy(name), "--env-id=Pendulum-v1", "--env-kwargs={}"]
     assert launch(name, *flags, "--run-dir=a").returncode == 0

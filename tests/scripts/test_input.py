@@ -95,6 +95,7 @@ def test_bad_input_is_refused_before_anything_is_written(name, flags, named, tmp
 
 
 @pytest.mark.parametrize("name", ["dqn", "dqn_mini"])
+@pytest.mark.quick("dqn")
 def test_a_missing_compiler_is_named_before_training(name, tmp_path):
     result = launch(name, "--compile", env={"CXX": "no-such-compiler"})
     assert result.returncode == 1 and len(result.stderr.splitlines()) <= 2 and not any(tmp_path.iterdir())

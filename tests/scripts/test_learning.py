@@ -30,6 +30,7 @@ def greedy_return(name, flags, folder):
 
 
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.quick("td3", "dqn", "ppo box")
 def test_learns(task, tmp_path):
     flags, bar = TASKS[task]
     assert greedy_return(task.split()[0], flags, tmp_path) > bar
@@ -40,6 +41,7 @@ def test_the_cue_needs_memory(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["sac", "td3", "ppo", "ppo_lstm", *[name for name in MINIS if name != "dqn_mini"]])
+@pytest.mark.quick("td3_mini", "ppo_mini")
 def test_actions_are_learnt_whatever_their_units(name, tmp_path, capfd):
     flags = "--total-timesteps 300 --learning-starts 50 --batch-size 32 --hidden-sizes 16"
     flags += {"sac": " --q-lr 2e-2 --policy-lr 2e-2 --no-autotune --alpha 0.005", "td3": " --learning-rate 1e-2"}.get(

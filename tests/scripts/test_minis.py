@@ -35,6 +35,7 @@ def gap(mini, full):
 
 @pytest.mark.parametrize("mode", ["--baseline", "--compile"])
 @pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.quick("*baseline", "sac-*", "dqn-*", "ppo-box-*")
 def test_a_mini_ends_at_its_full_script_s_weights(pair, mode, tmp_path):
     """The full script's baseline stands for its compiled mode too: test_modes.py ties those two."""
     name, flags = PAIRS[pair]
@@ -59,6 +60,7 @@ def test_flags_have_the_full_script_s_names_and_defaults(name, env):
 
 
 @pytest.mark.parametrize("name", MINIS)
+@pytest.mark.quick("td3_mini", "ppo_mini")
 def test_a_renamed_lone_copy_writes_its_run_once(name, tmp_path):
     shutil.copy(scripts.find(name), "mine.py")
     env = "CartPole-v1" if name == "dqn_mini" else "Pendulum-v1"

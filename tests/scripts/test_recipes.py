@@ -53,6 +53,7 @@ def test_recipe(title, tmp_path, trace_only):
 
 
 @pytest.mark.parametrize("title", TASKS)
+@pytest.mark.quick("C51", "Muon", "Prioritised replay")
 def test_recipe_learns(title, tmp_path):
     flags, bar = TASKS[title]
     train(recipe(title, tmp_path), "run", *flags.split())

@@ -39,6 +39,7 @@ def untimed(folder):
 
 @pytest.mark.parametrize("mode", ["--baseline", "--numpy-policy"])
 @pytest.mark.parametrize("name", ALL)
+@pytest.mark.quick("sac-*", "ppo_lstm-*", "dqn_atari-*")
 def test_stop_and_resume_equals_the_unbroken_run(name, mode, tmp_path):
     flags = [*toy(name), mode, "--log-every=12", "--norm-reward" if "ppo" in name else "--buffer-size=20"]
     flags += ["--norm-obs"] * (name in ("ppo", "ppo_lstm"))

@@ -67,6 +67,7 @@ def test_inline_metadata_lists_the_project_s_dependencies(name):
 
 
 @pytest.mark.parametrize("name", ALL)
+@pytest.mark.quick("sac", "dqn_atari")
 def test_a_renamed_lone_copy_trains_past_a_truncation(name, tmp_path):
     shutil.copy(scripts.find(name), "mine.py")
     env = "PongNoFrameskip-v4" if "atari" in name else "Acrobot-v1" if name == "dqn" else "Pendulum-v1"

@@ -68,6 +68,7 @@ def with_changes(name, folder, changes, prepare="add_knob(agent)"):
 
 @pytest.mark.parametrize("name", ["dqn", "dqn_mini"])
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.quick("*-dqn_mini")
 def test_each_kind_of_change_is_followed(change, name, tmp_path, trace_only):
     script = with_changes(name, tmp_path, {135: CHANGES[change]})
     modes = ["compile"] + ["cudagraphs"] * (name in MINIS)  # both sizes capture with the same text
@@ -75,6 +76,7 @@ def test_each_kind_of_change_is_followed(change, name, tmp_path, trace_only):
 
 
 @pytest.mark.parametrize("name", [name for name in [*ALL, *MINIS] if name not in ("dqn", "dqn_mini")])
+@pytest.mark.quick("ppo_mini", "sac")
 def test_every_script_follows_changes(name, tmp_path, trace_only):
     script, flags = CASES[name]
     flags = (
@@ -122,6 +124,7 @@ def test_an_attribute_given_to_one_critic_is_followed(tmp_path, trace_only):
 
 
 @pytest.mark.parametrize(("name", "layer"), [("td3", "critics[1].net[1]"), ("td3_mini", "critics[1][1]")])
+@pytest.mark.quick("td3_mini-*")
 def test_a_patched_layer_of_one_critic_is_followed(name, layer, tmp_path, trace_only):
     script = with_changes(name, tmp_path, {106: f"agent.{layer}.forward = torch.cos"}, prepare="pass")
     assert faults(script, [*CASES[name][1], "--policy-frequency=1"], "compile+batched_values", updates=16) == []
@@ -134,6 +137,7 @@ def test_a_tensor_rebound_at_every_step_is_followed_or_stops_capture(tmp_path, t
 
 
 @pytest.mark.parametrize("name", ["dqn", "td3_mini"])
+@pytest.mark.quick("dqn")
 def test_a_value_that_keeps_recompiling_is_named(name, tmp_path, trace_only):
     script = with_changes(name, tmp_path, {step: f"net[-1].scale = {1 + step / 100}" for step in range(48)})
     with pytest.raises(Exception, match=r"\.scale.* keeps changing.*nn\.Buffer"):

@@ -13,6 +13,7 @@ from bench.verify import check, standin
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.quick("*_mini", "dqn", "ppo")
 def test_every_eager_mode_and_capture_match_the_baseline(case):
     script, flags = CASES[case]
     alone = [f"baseline+{name}" for name in scripts.eager_switches(scripts.load(script), "cpu")]
@@ -20,6 +21,7 @@ def test_every_eager_mode_and_capture_match_the_baseline(case):
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "mini" not in case and case != "ppo-std"])
+@pytest.mark.quick("ppo_lstm")
 def test_compiling_matches_the_baseline_in_one_graph(case):
     """The minis are compiled in test_minis.py."""
     script, flags = CASES[case]
@@ -62,6 +64,7 @@ def test_the_private_torch_setting_exists():
         ("ppo_lstm", ["--num-steps=16", "--num-steps=2048"]),
     ],
 )
+@pytest.mark.quick("dqn_mini-*")
 def test_the_graph_does_not_grow_with_the_loop(name, sizes, monkeypatch):
     graphs = []
 
@@ -146,6 +149,7 @@ def test_cuda_graphs_captures_any_function_by_itself():
 
 
 @pytest.mark.parametrize("name", ALL)
+@pytest.mark.quick("dqn", "ppo")
 def test_a_run_may_change_mode_at_each_resume(name, tmp_path):
     flags = [*toy(name), "--no-anneal-lr"] if "ppo" in name else toy(name)
     flags += ["--exploration-fraction=0"] * ("dqn" in name)

@@ -38,6 +38,7 @@ def in_graphs(script, flags, updates=8):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.quick("td3_mini", "dqn_mini", "ppo")
 def test_a_clip_clips_and_gives_the_true_norm_in_one_graph(name, tmp_path, trace_only):
     clip = f"self.norm.copy_(nn.utils.clip_grad_norm_({PARAMS}, 1e-3))"
     norm = (r"^( +)(?=self\.(?:critic_)?optimizer = )", r"\1self.norm = nn.Buffer(torch.zeros(()))\n\1")
@@ -54,6 +55,7 @@ def test_a_clip_clips_and_gives_the_true_norm_in_one_graph(name, tmp_path, trace
 
 
 @pytest.mark.parametrize("name", ["sac_mini", "td3"])
+@pytest.mark.quick("td3")
 def test_gradients_left_by_the_last_update_do_not_stop_a_capture(name, tmp_path, trace_only):
     edits = [
         (r"backward\(inputs=.*", "backward()"),
@@ -78,6 +80,7 @@ def test_descend_is_the_three_calls(tmp_path, trace_only):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.quick("sac_mini", "dqn")
 def test_torch_s_optimizers_train_at_the_baseline_s_weights(name, tmp_path, trace_only):
     row = in_graphs(with_torch_optimizers(name, tmp_path), CASES[name][1])
     assert re.fullmatch(r"right, but in \d+ graphs", row["result"]) and "optimizer." in row["_advice"]
@@ -103,6 +106,7 @@ def test_a_resume_keeps_the_state_of_torch_s_optimizer(tmp_path):
 
 @pytest.mark.parametrize("name", ["dqn_mini", "sac_mini", "ppo"])
 @pytest.mark.parametrize("line", ["print('loss', LOSS)", "self.last = LOSS.item()", "if LOSS > 0: LOSS = 2 * LOSS"])
+@pytest.mark.quick("*dqn_mini")
 def test_python_in_an_update_runs_and_is_named_once(line, name, tmp_path, capsys, trace_only):
     line = line.replace("LOSS", "critic_loss" if "sac" in name else "loss")
     script = inserted(name, tmp_path, BEFORE_BACKWARD, line)
@@ -170,6 +174,7 @@ def test_the_unedited_policy_computes_in_numpy(name, trace_only):
         (r"^( +)(?=self\.optimizer = )", r"\1next(self.children()).register_forward_hook(lambda m, x, y: y.cos())\n\1"),
     ],
 )
+@pytest.mark.quick("*dqn_mini")
 def test_an_edited_policy_is_given_tensors(edit, name, tmp_path, trace_only):
     assert faults(rewritten(name, tmp_path, edit), CASES[name][1], "compile", updates=8) == []
 
