@@ -56,15 +56,14 @@ def run_mini(judge: Judge, script: str, flags: list[str]) -> None:
 
 def run_peer(judge: Judge, peer: str, algo: str, config: dict) -> None:
     """With our settings for what is learnt, as well as for how much work is done."""
-    from torch.nn import functional
-
     args = SimpleNamespace(**config)
     more: dict[str, Any] = {"seed": args.seed}
     if algo == "sac":
         more["learning_rate"] = args.q_lr
     if (peer, algo) == ("sb3", "dqn"):
         more["max_grad_norm"] = math.inf
-    with mock.patch.object(functional, "smooth_l1_loss", functional.mse_loss):  # SB3's DQN has no option for it
+    huber = {"sb3": "torch.nn.functional.smooth_l1_loss", "sbx": "optax.huber_loss"}[peer]
+    with mock.patch(huber, lambda q, target: ((q - target) ** 2).mean()):  # neither DQN has an option for it
         peer_models.run_peer(lambda env: Judged(env, judge), peer, algo, args, **more)
 
 

@@ -43,6 +43,7 @@ class Options:
 def launch(job: Row, cache: str) -> Row:
     """The seconds and env steps that it took, which are infinite if training ended first."""
     env = race.environment(1, cache) | {
+        "JAX_PLATFORMS": "cpu",
         "JAX_COMPILATION_CACHE_DIR": cache,
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
