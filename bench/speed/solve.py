@@ -27,7 +27,7 @@ class Case(NamedTuple):
 
 CASES = {
     "dqn-cartpole": Case("dqn", 475, "--hidden-sizes 120 120"),  # SBX has one width
-    "ppo-cartpole": Case("ppo", 475, "--no-anneal-lr --no-clip-vloss"),
+    "ppo-cartpole": Case("ppo", 475, "--no-anneal-lr --no-clip-vloss --vf-coef 1"),  # we halve the value loss
     "sac-pendulum": Case("sac", -200, "--policy-lr 1e-3"),  # SB3 has one rate
 }
 _CONTESTANTS = ("mini", "sb3", "sbx")
