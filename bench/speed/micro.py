@@ -160,6 +160,9 @@ def profile(script: str, flags: str, device: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         words = [*clock.steady_flags(module), *flags.split(), "--device", device, "--eval-episodes=0"]
         args = scripts.parse(module, [*words, "--run-dir", folder])
+        if script == "dqn" and args.numpy_policy:  # it then acts without fast_policy
+            module.Agent.best_action = timed("acting", module.Agent.best_action)
+            module._takes_arrays = lambda method: True  # the timer would count as an edit
         module.train(args)
     steps = max(spent["env calls"] * args.num_envs, 1)
     parts = {part: 1e6 * spent[part] / steps for part in ("env", "acting", "storage", "update")}

@@ -32,8 +32,9 @@ def test_contestants_that_start_together_each_run_every_window():
     assert all(run.process.returncode == 0 and min(run.rates) > 1 for run in field.values())
 
 
-def test_the_parts_of_a_step_fit_in_its_total():
-    parts = micro.profile("dqn", "--total-timesteps 1600", "cpu")
+@pytest.mark.parametrize("flags", ["", "--numpy-policy"])
+def test_the_parts_of_a_step_fit_in_its_total(flags):
+    parts = micro.profile("dqn", f"--total-timesteps 1600 {flags}", "cpu")
     assert min(parts.values()) > 0
     assert sum(parts[key] for key in ("env", "acting", "storage", "update")) < parts["total"]
 
