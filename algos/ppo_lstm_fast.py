@@ -681,19 +681,30 @@ def _trace_whole(fn: Callable, backend: Callable) -> Callable:
     """torch.compile(fn, fullgraph=True), except that .item() is a break, as it is to a CUDA graph."""
     gc.set_threshold(200_000)  # SPEED: tracing makes millions of objects, and few are garbage
     _mend_dynamo()
-    config = torch._dynamo.config
-    config.trace_autograd_ops = True  # lets backward() into the graph
-    config.skip_nnmodule_hook_guards = False  # notices a hook that is added later
-    config.automatic_dynamic_shapes = False  # a changed number gets its own graph
-    config.fail_on_recompile_limit_hit = True  # and never, without a word, eager code
-    config.record_runtime_overhead = False  # SPEED: no profiler marks at each call
-    config.use_lamba_guard_for_object_aliasing = False  # SPEED: those checks in C++, not Python
+    config: Any = torch._dynamo.config
+    # SPEED: no profiler marks at each call, and checks in C++, not Python.
+    slow = ("record_runtime_overhead", "use_lamba_guard_for_object_aliasing")
+    settings = config.patch(
+        trace_autograd_ops=True,  # lets backward() into the graph
+        skip_nnmodule_hook_guards=False,  # notices a hook that is added later
+        automatic_dynamic_shapes=False,  # a changed number gets its own graph
+        fail_on_recompile_limit_hit=True,  # and never, without a word, eager code
+        **{name: False for name in slow if hasattr(config, name)},
+    )
 
     def keep(guards: Sequence) -> list[bool]:  # SPEED: check all that fn read but torch's own insides
         insides = "__import_torch_dot_|__builtins_dict_|hooks_with_kwargs"
         return [not re.search(insides, guard.name) for guard in guards]
 
-    return torch._dynamo.optimize(backend, error_on_graph_break=True, guard_filter_fn=keep)(fn)
+    dynamo: Any = torch._dynamo.optimize(backend, guard_filter_fn=keep)
+
+    @functools.wraps(dynamo.callback)
+    def trace(*frame: object) -> object:  # the settings hold only here: they would spoil other compiled code
+        with settings, torch._dynamo.error_on_graph_break(True):
+            return trace.__wrapped__(*frame)
+
+    dynamo.callback = trace
+    return dynamo(fn)
 
 
 @functools.cache
@@ -735,12 +746,9 @@ def _compile(graph: Any, inputs: list, args: Args, options: dict) -> Callable:
         _rewrite_linears(graph.graph)
         graph.recompile()
     on_cpu = args.device == "cpu"
-    options = options | {
-        # The baseline's noise: torch's own generator, called in the written order.
-        "fallback_random": True,
-        "reorder_for_locality": False,
-        "reorder_for_peak_memory": False,
-        # SPEED, all the rest.
+    # The baseline's noise: torch's own generator, called in the written order.
+    same_noise = {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}
+    speed = {  # SPEED; one that this torch lacks is skipped
         "pattern_matcher": False,  # it would undo _rewrite_linears
         "size_asserts": False,  # Dynamo has checked the shapes
         "cpp.enable_tiling_heuristics": False,  # always vectorise
@@ -750,7 +758,9 @@ def _compile(graph: Any, inputs: list, args: Args, options: dict) -> Callable:
         "cpp_wrapper": on_cpu,  # call the kernels from C++
         "force_pointwise_cat": not on_cpu,  # fuse cat into its neighbours
     }
-    return torch._inductor.compile(graph, inputs, options)
+    known = torch._inductor.list_options()
+    speed = {name: value for name, value in speed.items() if name in known}
+    return torch._inductor.compile(graph, inputs, options | speed | same_noise)
 
 
 def _rewrite_linears(graph: torch.fx.Graph) -> None:
