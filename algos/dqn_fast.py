@@ -479,9 +479,8 @@ def speed_up(fn: Callable, args: Args, **options: object) -> Callable:
         try:
             return whole(*inputs)
         except torch._dynamo.exc.FailOnRecompileLimitHit:
-            reasons = torch._dynamo.utils.guard_failures[fn.__code__][-8:]  # "0/7: self.beta == 0.4"
-            names = " or ".join({reason.split()[1] for reason in reasons})
-            raise UserError(f"{names} keeps changing. Make it an nn.Buffer, and fill_() it.") from None
+            check = torch._dynamo.utils.guard_failures[fn.__code__][-1].split("#")[0]  # self.beta == 0.4
+            raise UserError(f"The value in `{check}` keeps changing. Make it an nn.Buffer, and fill_() it.") from None
         except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.TorchRuntimeError) as error:
             advice = _advice(error)
         out = fn(*inputs)  # tracing ran nothing, so a bug in fn raises its own error here
@@ -555,13 +554,14 @@ def _advice(error: Any) -> str:
 
 def _compile(graph: Any, inputs: list, args: Args, options: dict) -> Callable:
     """Dynamo's graph, as Inductor's kernels."""
-    ops = len(graph.graph.nodes)
+    ops = len(graph.graph.nodes)  # a Python loop is unrolled, turn by turn
     print(f"Compiling {ops} ops: up to a minute for 500, or seconds once cached.", flush=True)
-    if ops > 1000:
-        print("A Python loop is unrolled, turn by turn. Write it as tensor ops if you can.", flush=True)
+    for node in graph.graph.find_nodes(op="call_function", target=Tensor.set_):
+        if re.match("iadd|isub|imul|itruediv", str(node.args[1])):  # p.data -= x, which Inductor can't take
+            node.target = Tensor.copy_
     if getattr(args, "fuse_thin", True):  # a flag in the full scripts
         _rewrite_linears(graph.graph)
-        graph.recompile()
+    graph.recompile()
     on_cpu = args.device == "cpu"
     # The baseline's noise: torch's own generator, called in the written order.
     same_noise = {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}
