@@ -295,7 +295,9 @@ class Optimizer(nn.Module):
         weight_decay: float = 0,
     ) -> None:
         super().__init__()
+        params = dict.fromkeys(params)  # once each, though two networks may share a trunk
         self.params = [p for p in params if p.requires_grad]
+        self.frozen = [p for p in params if not p.requires_grad]
         self.betas = betas
         self.eps = eps
         self.weight_decay = weight_decay
@@ -313,6 +315,10 @@ class Optimizer(nn.Module):
     @torch.no_grad()
     def step(self, max_norm: float = 0.0) -> None:
         """Follow each parameter's .grad. `max_norm` clips as clip_grad_norm_ does, but faster."""
+        if any(p.requires_grad for p in self.frozen):
+            raise UserError("A parameter was frozen when its Optimizer was made. Make a new Optimizer.")
+        if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in self.params):
+            torch._dynamo.graph_break()  # a traced backward() would skip these gradient hooks
         grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.params]
         g = torch.cat([grad.flatten() for grad in grads])
         if max_norm:
@@ -326,10 +332,11 @@ class Optimizer(nn.Module):
         rms = (self.v * (1 / self.bias2)).sqrt()
         step = self.lr / self.bias1 * self.m / (rms + self.eps)
 
+        params = [p for p in self.params if p.requires_grad]
         if self.weight_decay:
-            torch._foreach_mul_(self.params, 1 - self.lr * self.weight_decay)
-        pieces = step.split([p.numel() for p in self.params])
-        torch._foreach_sub_(self.params, [piece.view_as(p) for piece, p in zip(pieces, self.params)])
+            torch._foreach_mul_(params, 1 - self.lr * self.weight_decay)
+        pieces = zip(step.split([p.numel() for p in self.params]), self.params)
+        torch._foreach_sub_(params, [piece.view_as(p) for piece, p in pieces if p.requires_grad])
 
     def descend(self, loss: Tensor, max_norm: float = 0.0) -> None:
         """The three usual calls in one. To read or clip the gradients, write them out."""
