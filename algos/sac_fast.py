@@ -299,10 +299,13 @@ class Optimizer(nn.Module):
         torch._foreach_sub_(params, [piece.view_as(p) for piece, p in pieces if p.requires_grad])
 
     def descend(self, loss: Tensor, max_norm: float = 0.0) -> None:
-        """The three usual calls in one. To read or clip the gradients, write them out."""
+        """The three usual calls in one, leaving each .grad as it was. To read those, write them out."""
+        before = [p.grad for p in self.params]
         self.zero_grad()
-        loss.backward(inputs=self.params)
+        loss.backward(inputs=[p for p in self.params if p.requires_grad])
         self.step(max_norm)
+        for p, grad in zip(self.params, before):
+            p.grad = grad
 
 
 class Agent(nn.Module):
