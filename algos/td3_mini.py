@@ -337,8 +337,6 @@ class Optimizer(nn.Module):
         """Follow each parameter's .grad. `max_norm` clips as clip_grad_norm_ does, but faster."""
         if any(p.requires_grad for p in self.frozen):
             raise UserError("A parameter was frozen when its Optimizer was made. Make a new Optimizer.")
-        if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in self.params):
-            torch._dynamo.graph_break()  # a traced backward() would skip these gradient hooks
         grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.params]
         g = torch.cat([grad.flatten() for grad in grads])
         if max_norm:
@@ -429,6 +427,8 @@ def speed_up(fn: Callable, args: Args, **options: object) -> Callable:
             raise UserError(f"The value in `{check}` keeps changing. Make it an nn.Buffer, and fill_() it.") from None
         except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.TorchRuntimeError) as error:
             advice = _advice(error)
+        except NotImplementedError as error:
+            advice = str(error)
         out = fn(*inputs)  # tracing ran nothing, so a bug in fn raises its own error here
         if args.cudagraphs:
             raise UserError(f"--cudagraphs needs one graph. {advice}")
@@ -436,7 +436,7 @@ def speed_up(fn: Callable, args: Args, **options: object) -> Callable:
         pieces = _trace_in_pieces(fn, backend)
         return out
 
-    return call
+    return _at_fixed_addresses(call, args.device) if args.cudagraphs else call
 
 
 def _trace_whole(fn: Callable, backend: Callable) -> Callable:
@@ -458,7 +458,7 @@ def _trace_whole(fn: Callable, backend: Callable) -> Callable:
         insides = "__import_torch_dot_|__builtins_dict_|hooks_with_kwargs"
         return [not re.search(insides, guard.name) for guard in guards]
 
-    dynamo: Any = torch._dynamo.optimize(backend, guard_filter_fn=keep)
+    dynamo: Any = torch._dynamo.optimize(functools.partial(_refusing_hooks, backend), guard_filter_fn=keep)
 
     @functools.wraps(dynamo.callback)
     def trace(*frame: object) -> object:  # the settings hold only here: they would spoil other compiled code
@@ -467,6 +467,19 @@ def _trace_whole(fn: Callable, backend: Callable) -> Callable:
 
     dynamo.callback = trace
     return dynamo(fn)
+
+
+def _refusing_hooks(backend: Callable, graph: Any, inputs: list[Tensor]) -> Callable:
+    """The backend's graph, behind a check for gradient hooks, which a traced backward() would skip."""
+    fast = backend(graph, inputs)
+
+    def call(*tensors: Tensor) -> object:
+        for x in tensors:
+            if x._backward_hooks or x._post_accumulate_grad_hooks:
+                raise NotImplementedError("A gradient hook needs Python. For full speed, edit .grad before step().")
+        return fast(*tensors)
+
+    return call if graph.graph.find_nodes(op="call_function", target=torch.autograd.grad) else fast
 
 
 @functools.cache
@@ -538,6 +551,26 @@ def _rewrite_linears(graph: torch.fx.Graph) -> None:
         node.target = linear
 
 
+def _at_fixed_addresses(fn: Callable, device: str) -> Callable:
+    """fn, on a lasting copy of each tensor argument, since a CUDA graph reads the addresses that it recorded."""
+    slot = functools.cache(lambda i, shape, dtype: torch.empty(shape, dtype=dtype, device=device))
+
+    def call(*inputs: Any) -> object:
+        fixed = list(inputs)
+        versions = {}
+        for i, x in enumerate(inputs):
+            if type(x) is Tensor:
+                fixed[i] = slot(i, x.shape, x.dtype).copy_(x, non_blocking=True)
+                versions[i] = fixed[i]._version
+        out = fn(*fixed)
+        for i, version in versions.items():
+            if fixed[i]._version != version:  # fn wrote into it
+                inputs[i].copy_(fixed[i])
+        return out
+
+    return call
+
+
 class CudaGraph:
     """Records fn's kernels once, then replays them with one launch.
 
@@ -556,6 +589,7 @@ class CudaGraph:
         addresses = [x.data_ptr() for x in tensors]
         if addresses == self.addresses:
             self.graph.replay()
+            torch.autograd.graph.increment_version(self.written)  # as any other write would
             self.misses = 0
             return self.out
         if len({x.device for x in tensors}) > 1:
@@ -563,12 +597,14 @@ class CudaGraph:
         if self.misses == 8:
             raise UserError("A tensor is replaced at every call. Keep one, and copy_() into it.")
 
+        versions = {x: x._version for x in tensors}
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):  # this call's real work, and the warm-up
             out = self.fn(*tensors)
         self.graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.graph, stream=self.stream):  # records, and runs no kernel
             self.out = self.fn(*tensors)
+        self.written = [x for x in tensors if x._version != versions[x]]
         self.addresses = addresses
         self.misses += 1
         return out
@@ -620,6 +656,8 @@ def _set_up(args: Args) -> None:
         device = torch.zeros(1, device=args.device).device
     if device.type == "cuda":
         torch.cuda.set_device(device)  # streams and graphs belong to the current device
+        if args.compile and not args.cudagraphs:
+            print("Add --cudagraphs: a graph launches all of an update's kernels at once, which is faster.")
     elif args.cudagraphs:
         raise UserError("--cudagraphs needs a CUDA GPU. Add --device cuda, or drop --cudagraphs.")
     if args.compile:
