@@ -89,14 +89,14 @@ class Args:
 
 def make_env(args: Args) -> gym.Env:
     """The env, with flat observations and with actions that count from 0."""
-    with _explain(f"Can't make {args.env_id}", "Check --env-id and --env-kwargs."):
+    mend = "Check --env-id and --env-kwargs. For a vector env, use ppo_vector.py or sac_vector.py."
+    with _explain(f"Can't make {args.env_id}", mend):
         env = gym.make(args.env_id, **copy.deepcopy(args.env_kwargs))
     space = env.action_space
     if not isinstance(space, gym.spaces.Discrete):
-        raise UserError(f"DQN can't act in {space}. sac_mini.py and ppo_mini.py take a Box.")
-    if space.start:
-        return gym.wrappers.TransformAction(_Adapter(env), lambda action: action + int(space.start), None)
-    return _Adapter(env)
+        raise UserError(f"DQN can't act in {space}. sac_mini.py takes a Box, and ppo_vector.py vector envs.")
+    first = int(space.start)
+    return _Adapter(env, lambda action: first + int(action))
 
 
 def mlp(*sizes: int) -> nn.Sequential:
@@ -188,7 +188,7 @@ def polyak(online: nn.Module, target: nn.Module, args: Args) -> None:
 def train(args: Args) -> Agent:
     """Act, store and update. The agent comes back with the run's `run_dir` and `recent_return`."""
     _set_up(args)
-    env = make_env(args)
+    env = _training_env(args)
     agent = Agent(args, env.observation_space, env.action_space).to(args.device)
     obs, _ = env.reset(seed=1000 * args.seed % 2**31)  # the seed that the full script gives env 0
     replay = Replay(args, len(obs), 1)
@@ -597,15 +597,47 @@ def _set_up(args: Args) -> None:
     if args.compile or args.cudagraphs:
         torch.compiler.reset()  # earlier runs in this process would count as recompiles
     tune_cpu(args)
-    random.seed(args.seed)
-    np.random.seed(args.seed)
-    torch.manual_seed(args.seed)
+    seed_everything(args.seed)
+
+
+def _training_env(args: Args) -> gym.Env:
+    """make_env's, with all that _Adapter gives, whatever an edit has put around it or in its place."""
+    env: Any = _unseeding(make_env)(args)
+    if type(env) is not _Adapter:
+        env = _Adapter(env)
+    env.reset = _unseeding(env.reset)
+    return env
+
+
+def _unseeding(fn: Callable) -> Callable:
+    """fn, after which the global generators start anew if it seeded them. Or runs would repeat."""
+
+    def state() -> int:
+        words = np.random.get_state()[1].tobytes() + torch.get_rng_state().numpy().tobytes()
+        return zlib.crc32(words, hash(random.getstate()[1]))
+
+    def call(*inputs: object, **options: object) -> object:
+        before = state()
+        out = fn(*inputs, **options)
+        if state() != before:
+            seed_everything(before)
+        return out
+
+    return call
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
 
 
 class _Adapter(gym.Wrapper):
     """Gives flat float32 observations, float rewards, and info["episode"] at an episode's end."""
 
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: gym.Env, to_env: Callable = lambda action: action) -> None:
+        if isinstance(env, gym.vector.VectorEnv):
+            raise UserError("That is a vector env. Use ppo_vector.py or sac_vector.py.")
         space = env.observation_space
         spaces = {"observation_space": str(space), "action_space": str(env.action_space)}
         with _explain("Observations need a fixed size", "Add a TransformObservation to make_env."):
@@ -613,30 +645,41 @@ class _Adapter(gym.Wrapper):
         if not isinstance(space, gym.spaces.Box) or space.shape != (size,):
             env = gym.wrappers.FlattenObservation(env)
         super().__init__(env)
-        self.metadata = env.metadata | {"spaces": spaces}  # for the run's record
+        self.metadata = {"spaces": spaces} | env.metadata  # for the run's record
+        self.to_env = to_env
+        self.info: dict = {}  # of the last step, if we counted its episode ourselves
 
     def reset(self, **kwargs: Any) -> tuple:
-        self.total = 0.0
-        self.length = 0
         obs, info = self.env.reset(**kwargs)
-        return np.array(obs, np.float32), info  # a copy, as some envs reuse their array
+        if self.info and self.env.has_wrapper_attr("episode_lengths") and self.env.get_wrapper_attr("episode_lengths"):
+            del self.info["episode"]  # a recorder inside is still counting: only a life was lost
+        self.info = {}
+        self.total = 0.0
+        self.episode_lengths = 0
+        self.began = time.time()
+        return self._checked(obs), info
 
     def step(self, action: object) -> tuple:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        obs = np.array(obs, np.float32)
+        obs, reward, terminated, truncated, info = self.env.step(self.to_env(action))
         if type(reward) is not float:
             reward = np.asarray(reward, float).item()  # some envs give an array of one
-        if not math.isfinite(reward + obs.dot(obs)):
-            raise UserError("The env gave a NaN or infinite reward or observation. Fix the env.")
         self.total += reward
-        self.length += 1
+        self.episode_lengths += 1
 
         info = dict(info)
-        own = info.pop("episode", None)  # a RecordEpisodeStatistics inside the env knows best
+        own = info.pop("episode", None)
         if terminated or truncated:
-            recorded = isinstance(own, dict) and own.keys() >= {"r", "l"}
-            info["episode"] = own if recorded else {"r": self.total, "l": self.length}
-        return obs, reward, terminated, truncated, info
+            if not isinstance(own, dict) or not own.keys() >= {"r", "l"}:  # a recorder inside knows best
+                own = {"r": self.total, "l": self.episode_lengths, "t": time.time() - self.began}
+                self.info = info
+            info["episode"] = own
+        return self._checked(obs), reward, terminated, truncated, info
+
+    def _checked(self, obs: Any) -> np.ndarray:
+        obs = np.array(obs, np.float32)  # a copy, as some envs reuse their array
+        if not math.isfinite(self.total + obs.dot(obs)):
+            raise UserError("The env gave a NaN or infinite reward or observation. Fix the env.")
+        return obs
 
 
 _FILE = Path(globals().get("__file__", "notebook"))

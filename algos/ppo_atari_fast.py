@@ -1041,7 +1041,7 @@ def gym_make(args: Args, **kwargs: Any) -> gym.Env:
         sys.path.append(os.getcwd())
     mend = (
         "Check --env-id and --env-kwargs, install what the env needs, and write a package's env as package:Name. "
-        "Atari games train in ppo_atari_fast.py and dqn_atari_fast.py."
+        "Atari games train in ppo_atari_fast.py and dqn_atari_fast.py, and vector envs in ppo_vector.py."
     )
     own = _literal(repr(args.env_kwargs), args.env_kwargs)  # a copy, since an env may change what it is given
     with explain(f"Can't make {args.env_id}", mend):
@@ -1053,6 +1053,8 @@ class Adapter(gym.Wrapper):
 
     def __init__(self, env: Any, rescale: bool = False, flatten: bool = True, units: Any = None) -> None:
         """`rescale` maps [-1, 1] to the bounds. `units` is a function that gives a Box another centre and radius."""
+        if isinstance(env, gym.vector.VectorEnv):
+            raise UserError("That is a vector env. Use ppo_vector.py or sac_vector.py.")
         seen = env.observation_space
         space = self.space = env.action_space
         super().__init__(env)
@@ -1183,12 +1185,17 @@ class Envs:
     """Steps N envs, counts their steps, and reports each finished episode."""
 
     def __init__(self, args: Args, log: Callable) -> None:
-        self.vector: Any = make_envs(args)
+        self.vector: Any = _unseeding(make_envs)(args)
         self.log = log
         self.count = 0
         self.obs_space: Any = self.vector.single_observation_space
         self.action_space = self.vector.single_action_space
         self.lean = self.vector.envs if args.lean_envs and isinstance(self.vector, gym.vector.SyncVectorEnv) else []
+        if not self.lean and self.vector.metadata.get("autoreset_mode") == gym.vector.AutoresetMode.NEXT_STEP:
+            raise UserError("This vector env resets on the next step. Use ppo_vector.py or sac_vector.py.")
+        for env in getattr(self.vector, "envs", []):
+            env.reset = _unseeding(env.reset)
+        self.recorded = hasattr(self.vector, "call") and self.vector.call("has_wrapper_attr", "episode_lengths")[0]
         self.returns = [0.0] * args.num_envs
         self.lengths = [0] * args.num_envs
         self.recent: deque = deque(maxlen=20)  # returns
@@ -1214,8 +1221,9 @@ class Envs:
                 raise self.not_finite("reward", action)
             if terminated[i] or truncated[i]:
                 if self.lean:
-                    self._log_episode(i, infos[i])
+                    info = dict(infos[i])  # the reset may reuse it
                     obs[i], _ = self.lean[i].reset()
+                    self._log_episode(i, info)
                 else:
                     self._log_episode(i, _info_of(i, self.info.get("final_info", {})))
                     next_obs[i] = self.info["final_obs"][i]
@@ -1224,6 +1232,8 @@ class Envs:
         return next_obs, reward, terminated, truncated, obs
 
     def _log_episode(self, i: int, info: dict) -> None:
+        if "episode" not in info and self.recorded and self.vector.get_attr("episode_lengths")[i]:
+            return  # the env's own recorder is still counting after the reset: only a life was lost
         row = _episode_row(self.returns[i], self.lengths[i], info)
         self.returns[i] = 0.0
         self.lengths[i] = 0
@@ -1254,7 +1264,7 @@ def _episode_row(total: float, length: int, info: dict) -> dict:
         length = np.asarray(inner["l"]).item()
     row = {"charts/episodic_return": total, "charts/episodic_length": length}
     for key, x in ({"is_success": info.get("success")} | info).items():
-        if isinstance(x, np.ndarray | np.generic) and x.size == 1:
+        if isinstance(x, np.ndarray | np.generic | Tensor) and math.prod(x.shape) == 1:
             x = x.item()
         if isinstance(x, int | float) and math.isfinite(x):
             row[f"info/{key}"] = float(x)
@@ -1283,7 +1293,11 @@ def _play(agent: Agent, args: Args, video: Path | None) -> list[dict]:
             while not over:
                 obs, reward, terminated, truncated, info = env.step(policy(obs[None])[0])
                 rewards.append(float(reward))
-                over = terminated or truncated or len(rewards) == args.eval_max_steps
+                over = terminated or truncated
+                if over and "episode" not in info and env.has_wrapper_attr("episode_lengths"):
+                    obs, _ = env.reset()
+                    over = not env.get_wrapper_attr("episode_lengths")  # or only a life was lost
+                over |= len(rewards) == args.eval_max_steps
             rows.append(_episode_row(sum(rewards), len(rewards), info))
     return rows
 
@@ -1375,6 +1389,10 @@ class Run(contextlib.ExitStack):
         old = _earlier_config(self.dir, args, config)
         if resumes:
             self.load()
+        fresh = envs.count == 0 and args.num_envs <= 1000  # env i gets seed + i, so each --seed owns 1,000
+        obs, _ = envs.vector.reset(seed=1000 * args.seed % 2**31 if fresh else _mix(args.seed, envs.count))
+        if not np.isfinite(obs).all():
+            raise envs.not_finite("observation", np.zeros(1))
         self.evaluated_step = _trim_log(self.dir, self.saved_step, old.get("total_timesteps", math.inf))
 
         config |= {
@@ -1394,9 +1412,6 @@ class Run(contextlib.ExitStack):
         self.signals.catch(self)
         self.push(self._save_and_stop)
         print(f"{self.dir}: {mode(args)} on {args.device}, from step {envs.count}", flush=True)
-
-        fresh = envs.count == 0 and args.num_envs <= 1000  # env i gets seed + i, so each --seed owns 1,000
-        obs, _ = envs.vector.reset(seed=1000 * args.seed % 2**31 if fresh else _mix(args.seed, envs.count))
         return obs
 
     def _save_and_stop(self, kind: Any, error: Any, traceback: Any) -> None:
@@ -1750,6 +1765,23 @@ def _mix(*numbers: int) -> int:
     return 2**30 + int(np.random.SeedSequence([len(numbers), *numbers]).generate_state(1)[0]) % (2**30 - 2**20)
 
 
+def _unseeding(fn: Callable) -> Callable:
+    """fn, after which the global generators start anew if it seeded them. Or runs would repeat."""
+
+    def state() -> int:
+        words = np.random.get_state()[1].tobytes() + torch.get_rng_state().numpy().tobytes()
+        return zlib.crc32(words, hash(random.getstate()[1]))
+
+    def call(*inputs: object, **options: object) -> object:
+        before = state()
+        out = fn(*inputs, **options)
+        if state() != before:
+            seed_everything(before)
+        return out
+
+    return call
+
+
 def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
@@ -1826,7 +1858,7 @@ def explain(problem: str, mend: str) -> Iterator:
 def unsupported(space: gym.Space) -> UserError:
     return UserError(
         f"This script can't act in {space}. sac_fast.py and td3_fast.py take a Box, dqn_fast.py Discrete, and "
-        "ppo_fast.py either. Map any other space to those with TransformAction in make_env."
+        "ppo_fast.py either. Map any other to those with TransformAction. For a vector env, use ppo_vector.py."
     )
 
 

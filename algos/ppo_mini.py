@@ -124,23 +124,24 @@ def with_defaults(args: Args) -> Args:
 
 def make_env(args: Args) -> gym.Env:
     """The env, with flat observations, and with actions that count from 0 or suit a unit Gaussian."""
-    with _explain(f"Can't make {args.env_id}", "Check --env-id and --env-kwargs."):
+    mend = "Check --env-id and --env-kwargs. For a vector env, use ppo_vector.py or sac_vector.py."
+    with _explain(f"Can't make {args.env_id}", mend):
         env = gym.make(args.env_id, **copy.deepcopy(args.env_kwargs))
     space = env.action_space
     if isinstance(space, gym.spaces.Discrete):
-        if space.start:
-            return gym.wrappers.TransformAction(_Adapter(env), lambda action: int(action + space.start), None)
-        return _Adapter(env)
+        first = int(space.start)
+        return _Adapter(env, lambda action: first + int(action))
     if not isinstance(space, gym.spaces.Box) or space.low.ndim != 1 or space.low.dtype.kind != "f":
-        raise UserError(f"Can't act in {space}. ppo_fast.py takes any Box, and a recipe adds MultiDiscrete.")
+        raise UserError(f"Can't act in {space}. Use ppo_fast.py, the MultiDiscrete recipe, or ppo_vector.py.")
     centre, radius = np.array(action_units(space), space.dtype)
 
     def rescale(action: np.ndarray) -> np.ndarray:
+        action = centre + radius * action
         if math.isnan(action.dot(action)):
             raise UserError("Training diverged: the action is NaN. Lower the learning rate.")
-        return np.minimum(np.maximum(centre + radius * action, space.low), space.high)
+        return np.minimum(np.maximum(action, space.low), space.high)
 
-    return gym.wrappers.TransformAction(_Adapter(env), rescale, None)
+    return _Adapter(env, rescale)
 
 
 def action_units(box: gym.spaces.Box) -> tuple[np.ndarray, np.ndarray]:
@@ -394,7 +395,7 @@ def train(args: Args) -> Agent:
     """Play, score and learn. The agent comes back with the run's `run_dir` and `recent_return`."""
     args = with_defaults(args)
     _set_up(args)
-    envs = [make_env(args) for _ in range(args.num_envs)]
+    envs = [_training_env(args) for _ in range(args.num_envs)]
     agent = Agent(args, envs[0].observation_space, envs[0].action_space).to(args.device)
     rollout = _Rollout(args, agent, envs)
     size = args.num_steps * args.num_envs
@@ -787,15 +788,47 @@ def _set_up(args: Args) -> None:
     if args.compile or args.cudagraphs:
         torch.compiler.reset()  # earlier runs in this process would count as recompiles
     tune_cpu(args)
-    random.seed(args.seed)
-    np.random.seed(args.seed)
-    torch.manual_seed(args.seed)
+    seed_everything(args.seed)
+
+
+def _training_env(args: Args) -> gym.Env:
+    """make_env's, with all that _Adapter gives, whatever an edit has put around it or in its place."""
+    env: Any = _unseeding(make_env)(args)
+    if type(env) is not _Adapter:
+        env = _Adapter(env)
+    env.reset = _unseeding(env.reset)
+    return env
+
+
+def _unseeding(fn: Callable) -> Callable:
+    """fn, after which the global generators start anew if it seeded them. Or runs would repeat."""
+
+    def state() -> int:
+        words = np.random.get_state()[1].tobytes() + torch.get_rng_state().numpy().tobytes()
+        return zlib.crc32(words, hash(random.getstate()[1]))
+
+    def call(*inputs: object, **options: object) -> object:
+        before = state()
+        out = fn(*inputs, **options)
+        if state() != before:
+            seed_everything(before)
+        return out
+
+    return call
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
 
 
 class _Adapter(gym.Wrapper):
     """Gives flat float32 observations, float rewards, and info["episode"] at an episode's end."""
 
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: gym.Env, to_env: Callable = lambda action: action) -> None:
+        if isinstance(env, gym.vector.VectorEnv):
+            raise UserError("That is a vector env. Use ppo_vector.py or sac_vector.py.")
         space = env.observation_space
         spaces = {"observation_space": str(space), "action_space": str(env.action_space)}
         with _explain("Observations need a fixed size", "Add a TransformObservation to make_env."):
@@ -803,30 +836,41 @@ class _Adapter(gym.Wrapper):
         if not isinstance(space, gym.spaces.Box) or space.shape != (size,):
             env = gym.wrappers.FlattenObservation(env)
         super().__init__(env)
-        self.metadata = env.metadata | {"spaces": spaces}  # for the run's record
+        self.metadata = {"spaces": spaces} | env.metadata  # for the run's record
+        self.to_env = to_env
+        self.info: dict = {}  # of the last step, if we counted its episode ourselves
 
     def reset(self, **kwargs: Any) -> tuple:
-        self.total = 0.0
-        self.length = 0
         obs, info = self.env.reset(**kwargs)
-        return np.array(obs, np.float32), info  # a copy, as some envs reuse their array
+        if self.info and self.env.has_wrapper_attr("episode_lengths") and self.env.get_wrapper_attr("episode_lengths"):
+            del self.info["episode"]  # a recorder inside is still counting: only a life was lost
+        self.info = {}
+        self.total = 0.0
+        self.episode_lengths = 0
+        self.began = time.time()
+        return self._checked(obs), info
 
     def step(self, action: object) -> tuple:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        obs = np.array(obs, np.float32)
+        obs, reward, terminated, truncated, info = self.env.step(self.to_env(action))
         if type(reward) is not float:
             reward = np.asarray(reward, float).item()  # some envs give an array of one
-        if not math.isfinite(reward + obs.dot(obs)):
-            raise UserError("The env gave a NaN or infinite reward or observation. Fix the env.")
         self.total += reward
-        self.length += 1
+        self.episode_lengths += 1
 
         info = dict(info)
-        own = info.pop("episode", None)  # a RecordEpisodeStatistics inside the env knows best
+        own = info.pop("episode", None)
         if terminated or truncated:
-            recorded = isinstance(own, dict) and own.keys() >= {"r", "l"}
-            info["episode"] = own if recorded else {"r": self.total, "l": self.length}
-        return obs, reward, terminated, truncated, info
+            if not isinstance(own, dict) or not own.keys() >= {"r", "l"}:  # a recorder inside knows best
+                own = {"r": self.total, "l": self.episode_lengths, "t": time.time() - self.began}
+                self.info = info
+            info["episode"] = own
+        return self._checked(obs), reward, terminated, truncated, info
+
+    def _checked(self, obs: Any) -> np.ndarray:
+        obs = np.array(obs, np.float32)  # a copy, as some envs reuse their array
+        if not math.isfinite(self.total + obs.dot(obs)):
+            raise UserError("The env gave a NaN or infinite reward or observation. Fix the env.")
+        return obs
 
 
 _FILE = Path(globals().get("__file__", "notebook"))
