@@ -768,8 +768,11 @@ class Log(contextlib.ExitStack):
         if any(p.isnan().any() for p in agent.parameters()):
             raise UserError(f"The weights are NaN by step {self.step}. Lower the learning rate.")
         state = {name: part.state_dict() for name, part in self.parts.items()}
-        path.parent.mkdir(exist_ok=True)
-        torch.save(state | {"global_step": self.step}, path)
+        partial = path.with_suffix(".partial")  # so that a file appears whole or not at all
+        with _explain(f"Can't write {path}", "Free some disk space."):
+            path.parent.mkdir(exist_ok=True)
+            torch.save(state | {"global_step": self.step}, partial)
+        partial.replace(path)
         print(f"Saved {path}")
 
 
