@@ -18,6 +18,7 @@ import copy
 import dataclasses
 import functools
 import gc
+import inspect
 import json
 import math
 import os
@@ -202,7 +203,7 @@ def train(args: Args) -> Agent:
     exploration_steps = max(args.exploration_fraction * args.total_timesteps, 1)
     stats: dict[str, float | Tensor] = {}
 
-    with env, Log(args, env, agent=agent) as log:
+    with env, _open_log(args, env, agent=agent) as log:
         for step in range(1, args.total_timesteps + 1):
             progress = min((step - 1) / exploration_steps, 1)
             epsilon = args.start_e + progress * (args.end_e - args.start_e)
@@ -731,8 +732,7 @@ class Log(contextlib.ExitStack):
     def write(self, step: int, row: dict) -> None:
         """Add one row to metrics.jsonl. A tensor becomes a number, or a list."""
         row = {"global_step": step, "charts/wall_time": time.time() - self.began} | row
-        with _explain(f"The loss is NaN or infinite by step {step}", "Lower the learning rate."):
-            line = json.dumps(row, allow_nan=False, default=lambda x: x.squeeze().tolist())
+        line = json.dumps(row, default=lambda x: x.squeeze().tolist())
         print(line, file=self.file)
         if self.args.track:
             self.wandb.log(json.loads(line), step=step)
@@ -753,6 +753,8 @@ class Log(contextlib.ExitStack):
             self._save(self.dir / f"snapshots/{step}.pt")
 
     def _report(self, step: int, stats: dict) -> None:
+        if not all(torch.as_tensor(x).isfinite().all() for name, x in stats.items() if "loss" in name):
+            raise UserError(f"The loss is NaN or infinite by step {step}. Lower the learning rate.")
         last_step, last_time = self.last
         sps = (step - last_step) / (time.time() - last_time)
         self.last = (step, time.time())
@@ -774,6 +776,15 @@ class Log(contextlib.ExitStack):
             torch.save(state | {"global_step": self.step}, partial)
         partial.replace(path)
         print(f"Saved {path}")
+
+
+def _open_log(args: Args, env: Any, **parts: Any) -> Log:
+    """Log(args, env, **parts), also for a subclass that takes args alone."""
+    if len(inspect.signature(Log).parameters) > 1:
+        return Log(args, env, **parts)
+    log = Log(args)
+    log.parts = parts
+    return log
 
 
 def _sibling_modules() -> dict[str, int]:

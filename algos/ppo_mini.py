@@ -20,6 +20,7 @@ import copy
 import dataclasses
 import functools
 import gc
+import inspect
 import json
 import math
 import os
@@ -405,7 +406,7 @@ def train(args: Args) -> Agent:
     data: list[Tensor] = []  # written in place, like `index`: a CUDA graph reads fixed addresses
     index = torch.arange(size // args.num_minibatches, device=args.device)
 
-    with Log(args, envs[0], agent=agent, obs_norm=agent.obs_norm, return_norm=agent.return_norm) as log:
+    with _open_log(args, envs[0], agent=agent, obs_norm=agent.obs_norm, return_norm=agent.return_norm) as log:
         for env in envs:
             log.callback(env.close)  # when the run ends
         for step in range(0, args.total_timesteps, size):
@@ -922,8 +923,7 @@ class Log(contextlib.ExitStack):
     def write(self, step: int, row: dict) -> None:
         """Add one row to metrics.jsonl. A tensor becomes a number, or a list."""
         row = {"global_step": step, "charts/wall_time": time.time() - self.began} | row
-        with _explain(f"The loss is NaN or infinite by step {step}", "Lower the learning rate."):
-            line = json.dumps(row, allow_nan=False, default=lambda x: x.squeeze().tolist())
+        line = json.dumps(row, default=lambda x: x.squeeze().tolist())
         print(line, file=self.file)
         if self.args.track:
             self.wandb.log(json.loads(line), step=step)
@@ -944,6 +944,8 @@ class Log(contextlib.ExitStack):
             self._save(self.dir / f"snapshots/{step}.pt")
 
     def _report(self, step: int, stats: dict) -> None:
+        if not all(torch.as_tensor(x).isfinite().all() for name, x in stats.items() if "loss" in name):
+            raise UserError(f"The loss is NaN or infinite by step {step}. Lower the learning rate.")
         last_step, last_time = self.last
         sps = (step - last_step) / (time.time() - last_time)
         self.last = (step, time.time())
@@ -965,6 +967,15 @@ class Log(contextlib.ExitStack):
             torch.save(state | {"global_step": self.step}, partial)
         partial.replace(path)
         print(f"Saved {path}")
+
+
+def _open_log(args: Args, env: Any, **parts: Any) -> Log:
+    """Log(args, env, **parts), also for a subclass that takes args alone."""
+    if len(inspect.signature(Log).parameters) > 1:
+        return Log(args, env, **parts)
+    log = Log(args)
+    log.parts = parts
+    return log
 
 
 def _sibling_modules() -> dict[str, int]:

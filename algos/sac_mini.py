@@ -17,6 +17,7 @@ import copy
 import dataclasses
 import functools
 import gc
+import inspect
 import json
 import math
 import os
@@ -296,7 +297,7 @@ def train(args: Args) -> Agent:
     stats: dict[str, Tensor] = {}
     updates = 0
 
-    with env, Log(args, env, agent=agent) as log:
+    with env, _open_log(args, env, agent=agent) as log:
         if args.compile and _onednn_gains(args):
             log.enter_context(onednn_matmuls(args.device))  # until the run ends
         for step in range(1, args.total_timesteps + 1):
@@ -826,8 +827,7 @@ class Log(contextlib.ExitStack):
     def write(self, step: int, row: dict) -> None:
         """Add one row to metrics.jsonl. A tensor becomes a number, or a list."""
         row = {"global_step": step, "charts/wall_time": time.time() - self.began} | row
-        with _explain(f"The loss is NaN or infinite by step {step}", "Lower the learning rate."):
-            line = json.dumps(row, allow_nan=False, default=lambda x: x.squeeze().tolist())
+        line = json.dumps(row, default=lambda x: x.squeeze().tolist())
         print(line, file=self.file)
         if self.args.track:
             self.wandb.log(json.loads(line), step=step)
@@ -848,6 +848,8 @@ class Log(contextlib.ExitStack):
             self._save(self.dir / f"snapshots/{step}.pt")
 
     def _report(self, step: int, stats: dict) -> None:
+        if not all(torch.as_tensor(x).isfinite().all() for name, x in stats.items() if "loss" in name):
+            raise UserError(f"The loss is NaN or infinite by step {step}. Lower the learning rate.")
         last_step, last_time = self.last
         sps = (step - last_step) / (time.time() - last_time)
         self.last = (step, time.time())
@@ -869,6 +871,15 @@ class Log(contextlib.ExitStack):
             torch.save(state | {"global_step": self.step}, partial)
         partial.replace(path)
         print(f"Saved {path}")
+
+
+def _open_log(args: Args, env: Any, **parts: Any) -> Log:
+    """Log(args, env, **parts), also for a subclass that takes args alone."""
+    if len(inspect.signature(Log).parameters) > 1:
+        return Log(args, env, **parts)
+    log = Log(args)
+    log.parts = parts
+    return log
 
 
 def _sibling_modules() -> dict[str, int]:
