@@ -436,10 +436,10 @@ def speed_up(fn: Callable, args: Args, **options: object) -> Callable:
             graph = _compile(graph, inputs, args, options)
         if args.cudagraphs:  # SPEED: one launch replays every kernel
             graph = CudaGraph(graph)
-        return graph
+        return graph if pieces else _refusing_hooks(graph)
 
     whole = _trace_whole(fn, backend)
-    pieces = None
+    pieces: Callable | None = None
 
     def call(*inputs: object) -> object:
         nonlocal pieces
@@ -483,7 +483,7 @@ def _trace_whole(fn: Callable, backend: Callable) -> Callable:
         insides = "__import_torch_dot_|__builtins_dict_|hooks_with_kwargs"
         return [not re.search(insides, guard.name) for guard in guards]
 
-    dynamo: Any = torch._dynamo.optimize(functools.partial(_refusing_hooks, backend), guard_filter_fn=keep)
+    dynamo: Any = torch._dynamo.optimize(backend, guard_filter_fn=keep)
 
     @functools.wraps(dynamo.callback)
     def trace(*frame: object) -> object:  # the settings hold only here: they would spoil other compiled code
@@ -494,17 +494,16 @@ def _trace_whole(fn: Callable, backend: Callable) -> Callable:
     return dynamo(fn)
 
 
-def _refusing_hooks(backend: Callable, graph: Any, inputs: list[Tensor]) -> Callable:
-    """The backend's graph, behind a check for gradient hooks, which a traced backward() would skip."""
-    fast = backend(graph, inputs)
+def _refusing_hooks(graph: Callable) -> Callable:
+    """The graph, behind a check for gradient hooks, which a traced backward() would skip."""
 
     def call(*tensors: Tensor) -> object:
         for x in tensors:
             if x._backward_hooks or x._post_accumulate_grad_hooks:
                 raise NotImplementedError("A gradient hook needs Python. For full speed, edit .grad before step().")
-        return fast(*tensors)
+        return graph(*tensors)
 
-    return call if graph.graph.find_nodes(op="call_function", target=torch.autograd.grad) else fast
+    return call
 
 
 @functools.cache
@@ -693,36 +692,34 @@ def _set_up(args: Args) -> None:
     if args.compile or args.cudagraphs:
         torch.compiler.reset()  # earlier runs in this process would count as recompiles
     tune_cpu(args)
-    seed_everything(args.seed)
+    _seed(args.seed)
 
 
 def _training_env(args: Args) -> gym.Env:
     """make_env's, with all that _Adapter gives, whatever an edit has put around it or in its place."""
-    env: Any = _unseeding(make_env)(args)
+    with _unseeded():
+        env: Any = make_env(args)
     if type(env) is not _Adapter:
         env = _Adapter(env)
-    env.reset = _unseeding(env.reset)
+    env.reset = _unseeded()(env.reset)
     return env
 
 
-def _unseeding(fn: Callable) -> Callable:
-    """fn, after which the global generators start anew if it seeded them. Or runs would repeat."""
+@contextlib.contextmanager
+def _unseeded() -> Iterator[None]:
+    """If an env seeds the global generators in this block, they start anew. Or runs would repeat."""
 
     def state() -> int:
         words = np.random.get_state()[1].tobytes() + torch.get_rng_state().numpy().tobytes()
         return zlib.crc32(words, hash(random.getstate()[1]))
 
-    def call(*inputs: object, **options: object) -> object:
-        before = state()
-        out = fn(*inputs, **options)
-        if state() != before:
-            seed_everything(before)
-        return out
-
-    return call
+    before = state()
+    yield
+    if state() != before:
+        _seed(before)
 
 
-def seed_everything(seed: int) -> None:
+def _seed(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)

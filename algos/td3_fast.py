@@ -538,10 +538,10 @@ def speed_up(fn: Callable, args: Args, **options: object) -> Callable:
             graph = _compile(graph, inputs, args, options)
         if args.cudagraphs:  # SPEED: one launch replays every kernel
             graph = CudaGraph(graph)
-        return graph
+        return graph if pieces else _refusing_hooks(graph)
 
     whole = _trace_whole(fn, backend)
-    pieces = None
+    pieces: Callable | None = None
 
     def call(*inputs: object) -> object:
         nonlocal pieces
@@ -585,7 +585,7 @@ def _trace_whole(fn: Callable, backend: Callable) -> Callable:
         insides = "__import_torch_dot_|__builtins_dict_|hooks_with_kwargs"
         return [not re.search(insides, guard.name) for guard in guards]
 
-    dynamo: Any = torch._dynamo.optimize(functools.partial(_refusing_hooks, backend), guard_filter_fn=keep)
+    dynamo: Any = torch._dynamo.optimize(backend, guard_filter_fn=keep)
 
     @functools.wraps(dynamo.callback)
     def trace(*frame: object) -> object:  # the settings hold only here: they would spoil other compiled code
@@ -596,17 +596,16 @@ def _trace_whole(fn: Callable, backend: Callable) -> Callable:
     return dynamo(fn)
 
 
-def _refusing_hooks(backend: Callable, graph: Any, inputs: list[Tensor]) -> Callable:
-    """The backend's graph, behind a check for gradient hooks, which a traced backward() would skip."""
-    fast = backend(graph, inputs)
+def _refusing_hooks(graph: Callable) -> Callable:
+    """The graph, behind a check for gradient hooks, which a traced backward() would skip."""
 
     def call(*tensors: Tensor) -> object:
         for x in tensors:
             if x._backward_hooks or x._post_accumulate_grad_hooks:
                 raise NotImplementedError("A gradient hook needs Python. For full speed, edit .grad before step().")
-        return fast(*tensors)
+        return graph(*tensors)
 
-    return call if graph.graph.find_nodes(op="call_function", target=torch.autograd.grad) else fast
+    return call
 
 
 @functools.cache
@@ -1026,7 +1025,8 @@ class Envs:
     """Steps N envs, counts their steps, and reports each finished episode."""
 
     def __init__(self, args: Args, log: Callable) -> None:
-        self.vector: Any = _unseeding(make_envs)(args)
+        with _unseeded():
+            self.vector: Any = make_envs(args)
         self.log = log
         self.count = 0
         self.obs_space: Any = self.vector.single_observation_space
@@ -1035,7 +1035,7 @@ class Envs:
         if not self.lean and self.vector.metadata.get("autoreset_mode") == gym.vector.AutoresetMode.NEXT_STEP:
             raise UserError("This vector env resets on the next step. Use ppo_vector.py or sac_vector.py.")
         for env in getattr(self.vector, "envs", []):
-            env.reset = _unseeding(env.reset)
+            env.reset = _unseeded()(env.reset)
         self.recorded = hasattr(self.vector, "call") and self.vector.call("has_wrapper_attr", "episode_lengths")[0]
         self.returns = [0.0] * args.num_envs
         self.lengths = [0] * args.num_envs
@@ -1606,21 +1606,18 @@ def _mix(*numbers: int) -> int:
     return 2**30 + int(np.random.SeedSequence([len(numbers), *numbers]).generate_state(1)[0]) % (2**30 - 2**20)
 
 
-def _unseeding(fn: Callable) -> Callable:
-    """fn, after which the global generators start anew if it seeded them. Or runs would repeat."""
+@contextlib.contextmanager
+def _unseeded() -> Iterator[None]:
+    """If an env seeds the global generators in this block, they start anew. Or runs would repeat."""
 
     def state() -> int:
         words = np.random.get_state()[1].tobytes() + torch.get_rng_state().numpy().tobytes()
         return zlib.crc32(words, hash(random.getstate()[1]))
 
-    def call(*inputs: object, **options: object) -> object:
-        before = state()
-        out = fn(*inputs, **options)
-        if state() != before:
-            seed_everything(before)
-        return out
-
-    return call
+    before = state()
+    yield
+    if state() != before:
+        seed_everything(before)
 
 
 def seed_everything(seed: int) -> None:
