@@ -1603,8 +1603,6 @@ def prepare_machine(args: Args) -> None:
         torch.compiler.reset()  # earlier runs in this process would count as recompiles
     torch.set_num_threads(args.num_threads)
     threadpoolctl.threadpool_limits(args.num_threads)  # NumPy's BLAS has threads of its own
-    if max(args.hidden_sizes, default=0) >= 256 and args.device == "cpu" and args.num_threads == 1:
-        print("Networks this wide train faster on two cores. If one is spare, add --num-threads 2.")
     if args.keep_heap and sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         libc.mallopt(-1, 256 << 20)  # SPEED: M_TRIM_THRESHOLD and M_MMAP_THRESHOLD. By default glibc returns an
         libc.mallopt(-3, 32 << 20)  # update's temporaries to the kernel, and the next update faults them back in.

@@ -571,9 +571,6 @@ def tune_cpu(args: Args) -> None:
     """Settings for the whole process."""
     torch.set_num_threads(args.num_threads)
     threadpoolctl.threadpool_limits(args.num_threads)  # NumPy's BLAS has threads of its own
-    wide = max(args.hidden_sizes, default=0) >= 256
-    if wide and args.device == "cpu" and args.num_threads == 1:
-        print("Networks this wide train faster on two cores. If one is spare, add --num-threads 2.")
     # SPEED: glibc gives freed memory back to the kernel, and the next update faults it in again.
     # Once it has freed a block this big, it keeps the smaller ones.
     np.empty(30_000_000, np.uint8)

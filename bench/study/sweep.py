@@ -119,8 +119,7 @@ def _task(
     folder = folder / grid.folder_name(point, config or {}) / f"seed-{seed}"
     paths = [*filter(None, [os.environ.get("PYTHONPATH")]), os.getcwd()]
     variables = {"PYTHONPATH": os.pathsep.join(paths), "WANDB_RUN_GROUP": out.name}
-    takes_threads = config is not None and config.get("num_threads") == 1 and "num_threads" not in _names(command)
-    return Task(folder, command, not mini, variables, path.read_bytes(), takes_threads), config
+    return Task(folder, command, not mini, variables, path.read_bytes()), config
 
 
 def wanted_config(module: Any, flags: list[str]) -> dict[str, Any] | None:
@@ -179,7 +178,7 @@ def local_slots(options: Options) -> list[str]:
     return list(itertools.islice(itertools.cycle(devices), options.jobs or len(devices)))
 
 
-def run_locally(tasks: list[Task], slots: list[str], threads: int = 1) -> None:
+def run_locally(tasks: list[Task], slots: list[str]) -> None:
     waiting = tasks[::-1]
     running: dict[subprocess.Popen, tuple[Task, str]] = {}
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -187,8 +186,7 @@ def run_locally(tasks: list[Task], slots: list[str], threads: int = 1) -> None:
         while waiting or running:
             while waiting and slots:
                 task, device = waiting.pop(), slots.pop(0)
-                spare = [f"--num-threads={threads}"] if threads > 1 and task.takes_threads else []
-                running[task.start("--device", device, *spare)] = task, device
+                running[task.start("--device", device)] = task, device
             time.sleep(0.1)
             for process in [process for process in running if process.poll() is not None]:
                 task, device = running.pop(process)
@@ -210,8 +208,7 @@ def main(options: Options, flags: list[str]) -> None:
     if todo and options.slurm:
         run_on_slurm(todo, options)
     elif todo:
-        threads = scripts.cores() // len(todo) if options.device == "cpu" else 1
-        run_locally(todo, local_slots(options), threads)
+        run_locally(todo, local_slots(options))
     failed = [task for task in tasks if not task.finished]
     for task in failed:
         lines = task.log.read_text().splitlines()[-3:] if task.log.exists() else ["it never started"]

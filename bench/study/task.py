@@ -17,7 +17,6 @@ class Task:
     resumes: bool = True  # a mini can't
     variables: dict[str, str] = dataclasses.field(default_factory=dict)  # for its environment
     source: bytes = b""  # the script, as it was when the sweep began
-    takes_threads: bool = False  # the script has --num-threads, and nobody has chosen it
 
     @property
     def log(self) -> Path:
