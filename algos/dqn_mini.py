@@ -80,7 +80,8 @@ class Args:
         if self.lerp is None:
             self.lerp = not self.baseline
         _require(self, 0, 1, "gamma tau start_e end_e")
-        _require(self, 0, 2**32 - 1, "seed learning_rate exploration_fraction learning_starts log_every save_every")
+        _require(self, 0, 2**32 - 1, "seed")
+        _require(self, 0, math.inf, "learning_rate exploration_fraction learning_starts log_every save_every")
         _require(self, 1, 1e15, "buffer_size train_frequency gradient_steps target_network_frequency")
         _require(self, 1, 2**20, "batch_size")
         _require(self, 1, 16_384, "hidden_sizes num_threads")

@@ -124,7 +124,7 @@ class Args:
 
     def __post_init__(self) -> None:
         settle(self, counts="num_steps num_minibatches update_epochs", fractions="gae_lambda")
-        _require(self, 0, 1e15, "learning_rate clip_coef ent_coef vf_coef max_grad_norm target_kl")
+        _require(self, 0, math.inf, "learning_rate clip_coef ent_coef vf_coef max_grad_norm target_kl")
         _require(self, 1, 1000, "frame_stack")
         if (size := self.num_envs * self.num_steps) % self.num_minibatches or size < 2 * self.num_minibatches:
             raise UserError(f"--num-minibatches must split the rollout's {size} steps into equal parts of 2 or more.")

@@ -122,7 +122,7 @@ class Args:
 
     def __post_init__(self) -> None:
         settle(self, counts="num_steps num_minibatches update_epochs", fractions="gae_lambda")
-        _require(self, 0, 1e15, "learning_rate clip_coef ent_coef vf_coef max_grad_norm target_kl")
+        _require(self, 0, math.inf, "learning_rate clip_coef ent_coef vf_coef max_grad_norm target_kl")
 
 
 def with_defaults(args: Args) -> Args:

@@ -127,7 +127,7 @@ class Args:
 
     def __post_init__(self) -> None:
         settle(self, counts="num_steps num_minibatches update_epochs seq_len", fractions="gae_lambda")
-        _require(self, 0, 1e15, "learning_rate clip_coef ent_coef vf_coef max_grad_norm target_kl")
+        _require(self, 0, math.inf, "learning_rate clip_coef ent_coef vf_coef max_grad_norm target_kl")
         _require(self, 1, 16_384, "lstm_size")
 
 

@@ -87,9 +87,8 @@ class Args:
         if self.batched_values is None:
             self.batched_values = not self.baseline
         _require(self, 0, 1, "gamma gae_lambda")
-        _require(
-            self, 0, 2**32 - 1, "seed learning_rate clip_coef vf_coef max_grad_norm target_kl log_every save_every"
-        )
+        _require(self, 0, 2**32 - 1, "seed")
+        _require(self, 0, math.inf, "learning_rate clip_coef vf_coef max_grad_norm target_kl log_every save_every")
         _require(self, 1, 1e15, "total_timesteps num_minibatches update_epochs")
         _require(self, 1, 2**20, "num_steps")
         _require(self, 1, 16_384, "hidden_sizes num_threads")

@@ -120,7 +120,7 @@ class Args:
     def __post_init__(self) -> None:
         settle(self, counts="buffer_size train_frequency gradient_steps policy_frequency")
         _require(self, 0, 1, "tau")
-        _require(self, 0, 1e15, "learning_starts learning_rate exploration_noise policy_noise noise_clip")
+        _require(self, 0, math.inf, "learning_starts learning_rate exploration_noise policy_noise noise_clip")
         _require(self, 1, 2**20, "batch_size")
         _require(self, 1, 1000, "num_critics")
 

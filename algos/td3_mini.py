@@ -83,8 +83,9 @@ class Args:
         if self.batched_values is None:  # it saves kernel launches, and a CPU has none to save
             self.batched_values = self.compile and self.device != "cpu" and not self.baseline
         _require(self, 0, 1, "gamma tau")
-        _require(self, 0, 2**32 - 1, "seed learning_starts log_every save_every")
-        _require(self, 0, 1e15, "learning_rate exploration_noise policy_noise noise_clip")
+        _require(self, 0, 2**32 - 1, "seed")
+        _require(self, 0, math.inf, "learning_starts log_every save_every")
+        _require(self, 0, math.inf, "learning_rate exploration_noise policy_noise noise_clip")
         _require(self, 1, 1e15, "buffer_size train_frequency gradient_steps policy_frequency")
         _require(self, 1, 2**20, "batch_size")
         _require(self, 1, 16_384, "hidden_sizes num_critics num_threads")
