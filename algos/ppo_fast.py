@@ -246,72 +246,6 @@ class Critic(nn.Module):
         return self.net(obs).squeeze(-1)  # [B]
 
 
-class Optimizer(nn.Module):
-    """AdamW, written out because torch.optim's step() doesn't trace into one graph.
-
-    It sees its parameters as one long vector. Its state is buffers, so the agent saves it.
-    """
-
-    def __init__(
-        self,
-        params: Iterable[Tensor],
-        lr: float,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-    ) -> None:
-        super().__init__()
-        params = dict.fromkeys(params)  # once each, though two networks may share a trunk
-        self.params = [p for p in params if p.requires_grad]
-        self.frozen = [p for p in params if not p.requires_grad]
-        self.betas = betas
-        self.eps = eps
-        self.weight_decay = weight_decay
-        size = sum(p.numel() for p in self.params)
-        self.m = nn.Buffer(self.params[0].new_zeros(size))  # running mean of the gradient
-        self.v = nn.Buffer(self.m.clone())  # and of its square
-        self.lr = nn.Buffer(self.m.new_tensor(lr))  # to schedule it, call lr.fill_()
-        self.bias1 = nn.Buffer(self.m.new_tensor(0))  # 1 - beta1^t, after t steps
-        self.bias2 = nn.Buffer(self.m.new_tensor(0))  # 1 - beta2^t
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        for p in self.params:
-            p.grad = None if set_to_none else torch.zeros_like(p)
-
-    @torch.no_grad()
-    def step(self, max_norm: float = 0.0) -> None:
-        """Follow each parameter's .grad. `max_norm` clips as clip_grad_norm_ does, but faster."""
-        if any(p.requires_grad for p in self.frozen):
-            raise UserError("A parameter was frozen when its Optimizer was made. Make a new Optimizer.")
-        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.params]
-        g = torch.cat([grad.flatten() for grad in grads])
-        if max_norm:
-            g = g * (max_norm / (g.norm() + 1e-6)).clamp(max=1)
-
-        beta1, beta2 = self.betas
-        self.m.lerp_(g, 1 - beta1)
-        self.v.lerp_(g * g, 1 - beta2)
-        self.bias1.mul_(beta1).add_(1 - beta1)
-        self.bias2.mul_(beta2).add_(1 - beta2)
-        rms = (self.v * (1 / self.bias2)).sqrt()
-        step = self.lr / self.bias1 * self.m / (rms + self.eps)
-
-        params = [p for p in self.params if p.requires_grad]
-        if self.weight_decay:
-            torch._foreach_mul_(params, 1 - self.lr * self.weight_decay)
-        pieces = zip(step.split([p.numel() for p in self.params]), self.params)
-        torch._foreach_sub_(params, [piece.view_as(p) for piece, p in pieces if p.requires_grad])
-
-    def descend(self, loss: Tensor, max_norm: float = 0.0) -> None:
-        """The three usual calls in one, leaving each .grad as it was. To read those, write them out."""
-        before = [p.grad for p in self.params]
-        self.zero_grad()
-        loss.backward(inputs=[p for p in self.params if p.requires_grad])
-        self.step(max_norm)
-        for p, grad in zip(self.params, before):
-            p.grad = grad
-
-
 class Agent(nn.Module):
     def __init__(self, args: Args, obs_space: Any, action_space: Any) -> None:
         super().__init__()
@@ -515,6 +449,72 @@ def train(args: Args) -> Agent:
             run.stats |= {"clipfrac": torch.stack(clipfracs).mean(), "explained_variance": explained}
             run.stats["charts/learning_rate"] = lr
     return agent
+
+
+class Optimizer(nn.Module):
+    """AdamW, written out because torch.optim's step() doesn't trace into one graph.
+
+    It sees its parameters as one long vector. Its state is buffers, so the agent saves it.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+    ) -> None:
+        super().__init__()
+        params = dict.fromkeys(params)  # once each, though two networks may share a trunk
+        self.params = [p for p in params if p.requires_grad]
+        self.frozen = [p for p in params if not p.requires_grad]
+        self.betas = betas
+        self.eps = eps
+        self.weight_decay = weight_decay
+        size = sum(p.numel() for p in self.params)
+        self.m = nn.Buffer(self.params[0].new_zeros(size))  # running mean of the gradient
+        self.v = nn.Buffer(self.m.clone())  # and of its square
+        self.lr = nn.Buffer(self.m.new_tensor(lr))  # to schedule it, call lr.fill_()
+        self.bias1 = nn.Buffer(self.m.new_tensor(0))  # 1 - beta1^t, after t steps
+        self.bias2 = nn.Buffer(self.m.new_tensor(0))  # 1 - beta2^t
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for p in self.params:
+            p.grad = None if set_to_none else torch.zeros_like(p)
+
+    @torch.no_grad()
+    def step(self, max_norm: float = 0.0) -> None:
+        """Follow each parameter's .grad. `max_norm` clips as clip_grad_norm_ does, but faster."""
+        if any(p.requires_grad for p in self.frozen):
+            raise UserError("A parameter was frozen when its Optimizer was made. Make a new Optimizer.")
+        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.params]
+        g = torch.cat([grad.flatten() for grad in grads])
+        if max_norm:
+            g = g * (max_norm / (g.norm() + 1e-6)).clamp(max=1)
+
+        beta1, beta2 = self.betas
+        self.m.lerp_(g, 1 - beta1)
+        self.v.lerp_(g * g, 1 - beta2)
+        self.bias1.mul_(beta1).add_(1 - beta1)
+        self.bias2.mul_(beta2).add_(1 - beta2)
+        rms = (self.v * (1 / self.bias2)).sqrt()
+        step = self.lr / self.bias1 * self.m / (rms + self.eps)
+
+        params = [p for p in self.params if p.requires_grad]
+        if self.weight_decay:
+            torch._foreach_mul_(params, 1 - self.lr * self.weight_decay)
+        pieces = zip(step.split([p.numel() for p in self.params]), self.params)
+        torch._foreach_sub_(params, [piece.view_as(p) for piece, p in pieces if p.requires_grad])
+
+    def descend(self, loss: Tensor, max_norm: float = 0.0) -> None:
+        """The three usual calls in one, leaving each .grad as it was. To read those, write them out."""
+        before = [p.grad for p in self.params]
+        self.zero_grad()
+        loss.backward(inputs=[p for p in self.params if p.requires_grad])
+        self.step(max_norm)
+        for p, grad in zip(self.params, before):
+            p.grad = grad
 
 
 # ======== The algorithm ends here. The rest is the same in every script. ========

@@ -209,103 +209,6 @@ class Critics(nn.ModuleList):
         return plain and not any(q.has_own_state or q._buffers for q in self)
 
 
-def _trained_by(optimizer: Any) -> list[Tensor]:
-    """The unfrozen parameters of our Optimizer, or of one of torch's."""
-    groups = getattr(optimizer, "param_groups", None) or [{"params": optimizer.params}]
-    return [p for group in groups for p in group["params"] if p.requires_grad]
-
-
-def _batched_forward(critics: nn.ModuleList, *inputs: Tensor) -> Tensor:
-    """torch.stack([q(*inputs) for q in critics]), as the first critic's code on stacked weights."""
-
-    def run(weights: dict[str, Tensor]) -> Tensor:
-        return torch.func.functional_call(critics[0], weights, inputs)
-
-    return torch.vmap(run)(_stacked_weights(critics))
-
-
-def _stacked_weights(critics: nn.ModuleList) -> dict[str, Tensor]:
-    """Each parameter of a critic by name, [C, ...]."""
-    each = [dict(q.named_parameters()) for q in critics]
-    return {name: torch.stack([weights[name] for weights in each]) for name in each[0]}
-
-
-def _unedited(critics: nn.ModuleList, layers: Sequence[type]) -> bool:
-    """Whether each critic is just these modules, with no hook or patch that batching would skip."""
-    modules = [module for q in critics for module in q.modules()]
-    for module in modules:
-        patched = not isinstance(module.forward, types.MethodType)
-        if patched or module._forward_hooks or module._forward_pre_hooks:
-            return False
-    return [type(module) for module in modules] == list(layers) * len(critics)
-
-
-class Optimizer(nn.Module):
-    """AdamW, written out because torch.optim's step() doesn't trace into one graph.
-
-    It sees its parameters as one long vector. Its state is buffers, so the agent saves it.
-    """
-
-    def __init__(
-        self,
-        params: Iterable[Tensor],
-        lr: float,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-    ) -> None:
-        super().__init__()
-        params = dict.fromkeys(params)  # once each, though two networks may share a trunk
-        self.params = [p for p in params if p.requires_grad]
-        self.frozen = [p for p in params if not p.requires_grad]
-        self.betas = betas
-        self.eps = eps
-        self.weight_decay = weight_decay
-        size = sum(p.numel() for p in self.params)
-        self.m = nn.Buffer(self.params[0].new_zeros(size))  # running mean of the gradient
-        self.v = nn.Buffer(self.m.clone())  # and of its square
-        self.lr = nn.Buffer(self.m.new_tensor(lr))  # to schedule it, call lr.fill_()
-        self.bias1 = nn.Buffer(self.m.new_tensor(0))  # 1 - beta1^t, after t steps
-        self.bias2 = nn.Buffer(self.m.new_tensor(0))  # 1 - beta2^t
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        for p in self.params:
-            p.grad = None if set_to_none else torch.zeros_like(p)
-
-    @torch.no_grad()
-    def step(self, max_norm: float = 0.0) -> None:
-        """Follow each parameter's .grad. `max_norm` clips as clip_grad_norm_ does, but faster."""
-        if any(p.requires_grad for p in self.frozen):
-            raise UserError("A parameter was frozen when its Optimizer was made. Make a new Optimizer.")
-        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.params]
-        g = torch.cat([grad.flatten() for grad in grads])
-        if max_norm:
-            g = g * (max_norm / (g.norm() + 1e-6)).clamp(max=1)
-
-        beta1, beta2 = self.betas
-        self.m.lerp_(g, 1 - beta1)
-        self.v.lerp_(g * g, 1 - beta2)
-        self.bias1.mul_(beta1).add_(1 - beta1)
-        self.bias2.mul_(beta2).add_(1 - beta2)
-        rms = (self.v * (1 / self.bias2)).sqrt()
-        step = self.lr / self.bias1 * self.m / (rms + self.eps)
-
-        params = [p for p in self.params if p.requires_grad]
-        if self.weight_decay:
-            torch._foreach_mul_(params, 1 - self.lr * self.weight_decay)
-        pieces = zip(step.split([p.numel() for p in self.params]), self.params)
-        torch._foreach_sub_(params, [piece.view_as(p) for piece, p in pieces if p.requires_grad])
-
-    def descend(self, loss: Tensor, max_norm: float = 0.0) -> None:
-        """The three usual calls in one, leaving each .grad as it was. To read those, write them out."""
-        before = [p.grad for p in self.params]
-        self.zero_grad()
-        loss.backward(inputs=[p for p in self.params if p.requires_grad])
-        self.step(max_norm)
-        for p, grad in zip(self.params, before):
-            p.grad = grad
-
-
 class Agent(nn.Module):
     def __init__(self, args: Args, obs_space: Any, action_space: Any) -> None:
         super().__init__()
@@ -475,6 +378,106 @@ def train(args: Args) -> Agent:
                         move_targets = run.updates % args.target_network_frequency == 0
                         run.stats |= update(replay, train_actor, move_targets)
     return agent
+
+
+# -------- The optimizer, and the batching of the critics. --------
+
+
+class Optimizer(nn.Module):
+    """AdamW, written out because torch.optim's step() doesn't trace into one graph.
+
+    It sees its parameters as one long vector. Its state is buffers, so the agent saves it.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+    ) -> None:
+        super().__init__()
+        params = dict.fromkeys(params)  # once each, though two networks may share a trunk
+        self.params = [p for p in params if p.requires_grad]
+        self.frozen = [p for p in params if not p.requires_grad]
+        self.betas = betas
+        self.eps = eps
+        self.weight_decay = weight_decay
+        size = sum(p.numel() for p in self.params)
+        self.m = nn.Buffer(self.params[0].new_zeros(size))  # running mean of the gradient
+        self.v = nn.Buffer(self.m.clone())  # and of its square
+        self.lr = nn.Buffer(self.m.new_tensor(lr))  # to schedule it, call lr.fill_()
+        self.bias1 = nn.Buffer(self.m.new_tensor(0))  # 1 - beta1^t, after t steps
+        self.bias2 = nn.Buffer(self.m.new_tensor(0))  # 1 - beta2^t
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for p in self.params:
+            p.grad = None if set_to_none else torch.zeros_like(p)
+
+    @torch.no_grad()
+    def step(self, max_norm: float = 0.0) -> None:
+        """Follow each parameter's .grad. `max_norm` clips as clip_grad_norm_ does, but faster."""
+        if any(p.requires_grad for p in self.frozen):
+            raise UserError("A parameter was frozen when its Optimizer was made. Make a new Optimizer.")
+        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.params]
+        g = torch.cat([grad.flatten() for grad in grads])
+        if max_norm:
+            g = g * (max_norm / (g.norm() + 1e-6)).clamp(max=1)
+
+        beta1, beta2 = self.betas
+        self.m.lerp_(g, 1 - beta1)
+        self.v.lerp_(g * g, 1 - beta2)
+        self.bias1.mul_(beta1).add_(1 - beta1)
+        self.bias2.mul_(beta2).add_(1 - beta2)
+        rms = (self.v * (1 / self.bias2)).sqrt()
+        step = self.lr / self.bias1 * self.m / (rms + self.eps)
+
+        params = [p for p in self.params if p.requires_grad]
+        if self.weight_decay:
+            torch._foreach_mul_(params, 1 - self.lr * self.weight_decay)
+        pieces = zip(step.split([p.numel() for p in self.params]), self.params)
+        torch._foreach_sub_(params, [piece.view_as(p) for piece, p in pieces if p.requires_grad])
+
+    def descend(self, loss: Tensor, max_norm: float = 0.0) -> None:
+        """The three usual calls in one, leaving each .grad as it was. To read those, write them out."""
+        before = [p.grad for p in self.params]
+        self.zero_grad()
+        loss.backward(inputs=[p for p in self.params if p.requires_grad])
+        self.step(max_norm)
+        for p, grad in zip(self.params, before):
+            p.grad = grad
+
+
+def _trained_by(optimizer: Any) -> list[Tensor]:
+    """The unfrozen parameters of our Optimizer, or of one of torch's."""
+    groups = getattr(optimizer, "param_groups", None) or [{"params": optimizer.params}]
+    return [p for group in groups for p in group["params"] if p.requires_grad]
+
+
+def _batched_forward(critics: nn.ModuleList, *inputs: Tensor) -> Tensor:
+    """torch.stack([q(*inputs) for q in critics]), as the first critic's code on stacked weights."""
+
+    def run(weights: dict[str, Tensor]) -> Tensor:
+        return torch.func.functional_call(critics[0], weights, inputs)
+
+    return torch.vmap(run)(_stacked_weights(critics))
+
+
+def _stacked_weights(critics: nn.ModuleList) -> dict[str, Tensor]:
+    """Each parameter of a critic by name, [C, ...]."""
+    each = [dict(q.named_parameters()) for q in critics]
+    return {name: torch.stack([weights[name] for weights in each]) for name in each[0]}
+
+
+def _unedited(critics: nn.ModuleList, layers: Sequence[type]) -> bool:
+    """Whether each critic is just these modules, with no hook or patch that batching would skip."""
+    modules = [module for q in critics for module in q.modules()]
+    for module in modules:
+        patched = not isinstance(module.forward, types.MethodType)
+        if patched or module._forward_hooks or module._forward_pre_hooks:
+            return False
+    return [type(module) for module in modules] == list(layers) * len(critics)
 
 
 # ======== The algorithm ends here. The rest is the same in every script. ========
