@@ -27,7 +27,6 @@ import re
 import signal
 import sys
 import time
-import types
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -154,7 +153,7 @@ class Agent(nn.Module):
 
     def greedy(self, obs: Tensor) -> Tensor:
         """The action of the highest value, [B]."""
-        return self.q(obs).argmax(-1)
+        return _apply(self.q, obs).argmax(-1)  # self.q(obs), which may be in NumPy
 
     def update(self, replay: Replay) -> dict[str, Tensor]:
         """One gradient step, which returns its statistics. --compile makes all of it one graph."""
@@ -196,11 +195,7 @@ def train(args: Args) -> Agent:
     replay = Replay(args, len(obs), 1)
 
     update = speed_up(agent.update, args)
-    greedy: Callable = agent.greedy  # on a CPU, one observation is too little to gain from compiling
-    if args.device != "cpu" or args.cudagraphs:
-        greedy = speed_up(greedy, args)
-    in_numpy = args.compile and args.device == "cpu"
-    device_obs = torch.empty(1, len(obs), device=args.device)  # a CUDA graph reads one address
+    greedy = _on_arrays(agent.greedy, args)
     exploration_steps = max(args.exploration_fraction * args.total_timesteps, 1)
     stats: dict[str, float | Tensor] = {}
 
@@ -211,12 +206,8 @@ def train(args: Args) -> Agent:
             stats["charts/epsilon"] = epsilon
             if random.random() < epsilon:
                 action = random.randrange(agent.num_actions)
-            elif in_numpy and _takes_arrays(greedy):  # SPEED: on one observation, NumPy beats torch
-                action = greedy(obs[None]).item()
             else:
-                device_obs.copy_(torch.from_numpy(obs), non_blocking=device_obs.is_cuda)
-                with torch.no_grad():
-                    action = greedy(device_obs).item()
+                action = greedy(obs[None]).item()
             next_obs, reward, terminated, truncated, info = env.step(action)
             replay.add(obs, action, reward, next_obs, terminated)  # not truncated, which bootstraps
             obs = next_obs
@@ -301,8 +292,32 @@ class Optimizer(nn.Module):
             p.grad = grad
 
 
+def _on_arrays(fn: Callable, args: Args) -> Callable:
+    """A policy of tensors, as the fastest function of NumPy arrays that the switches allow."""
+    global _device
+    _device = args.device
+    small = args.device == "cpu" or max(args.hidden_sizes, default=0) <= 256
+    if args.compile and small and _takes_arrays(fn):
+        return fn  # SPEED: on a few observations NumPy beats torch, and a GPU's launches too
+    if args.device != "cpu" or args.cudagraphs:  # on a CPU, a few observations gain nothing from compiling
+        fn = speed_up(fn, args)
+    device = "cpu" if args.cudagraphs else args.device  # a graph copies its own arguments
+    cuda = args.device.startswith("cuda")  # elsewhere, a copy that doesn't block may read freed memory
+
+    @torch.no_grad()
+    def call(*arrays: np.ndarray) -> np.ndarray:
+        return fn(*[torch.from_numpy(x).to(device, non_blocking=cuda) for x in arrays]).cpu().numpy()
+
+    return call
+
+
+def _apply(net: nn.Module, x: Any) -> Any:
+    """net(x), in NumPy if x is an array."""
+    return numpy_forward(net, x) if isinstance(x, np.ndarray) else net(x)
+
+
 class _MLP(nn.Sequential):
-    """An nn.Sequential that also takes a NumPy array, and then computes in NumPy."""
+    """An nn.Sequential that also takes an array."""
 
     def forward(self, x: Any) -> Any:
         if not isinstance(x, np.ndarray):
@@ -311,48 +326,47 @@ class _MLP(nn.Sequential):
             x = numpy_forward(layer, x)
         return x
 
+    def __prepare_scriptable__(self) -> nn.Module:  # for torch.jit.script
+        return nn.Sequential(*self)
+
 
 def _takes_arrays(method: Any) -> bool:
-    """Whether it still only calls an _MLP and takes an argmax, which reads the same in NumPy.
-
-    Any other name in it, or a keyword argument, is an edit. An edited policy is given tensors.
-    """
-    if not isinstance(method, types.MethodType):
+    """Whether it only applies a network and takes an argmax, which reads the same in NumPy."""
+    if not inspect.ismethod(method) or tuple in map(type, method.__code__.co_consts):  # keywords are in a tuple
         return False
-    code = method.__code__
-    stock = code.co_names in [("q", "argmax"), ("actor", "discrete", "argmax"), ("net",)]
-    if not stock or tuple in map(type, code.co_consts):  # keywords are kept in a tuple
-        return False
-    net = vars(method.__self__)["_modules"].get(code.co_names[0])  # getattr is slow on a Module
-    if net is None or net._forward_hooks or net._forward_pre_hooks or "forward" in vars(net):
-        return False
-    return type(net) is _MLP or _takes_arrays(net.forward)
+    networks = dict(method.__self__.named_children())
+    names = [name for name in method.__code__.co_names if name not in ("discrete", "argmax")]
+    return len(names) == 2 and names[0] == "_apply" and names[1] in networks
 
 
+_device = "cpu"  # where the policy's weights are
 _ZERO = np.zeros((), np.float32)  # NumPy would convert a plain 0 at every call
 
 
 def numpy_forward(net: Any, x: np.ndarray) -> np.ndarray:
-    """net(x) for a layer. Any but a stock one runs in torch, so an edit is slower, and followed."""
-    edited = net._forward_hooks or net._forward_pre_hooks or "forward" in vars(net)
+    """net(x). Any but a stock layer runs in torch, so an edit is slower, and followed."""
+    edited = net._forward_hooks or net._forward_pre_hooks or "forward" in net.__dict__
     kind = None if edited else type(net)
     if kind is nn.ReLU:
         return np.maximum(x, _ZERO)
     if kind is nn.Tanh:
         return np.tanh(x)
-    params = net._parameters  # net.weight would take as long as the product
-    if kind is nn.Linear and params.get("bias") is not None:
-        weight, bias = _as_numpy(net, params["weight"].data_ptr(), params["bias"].data_ptr())
+    if kind is nn.Linear and (bias := net._parameters.get("bias")) is not None:
+        weight = net._parameters["weight"]  # net.weight would take as long as the product
+        version = _device == "cpu" or weight._version + bias._version
+        weight, bias = _as_numpy(net, weight.data_ptr(), bias.data_ptr(), version)
         return x.dot(weight) + bias
+    if kind is _MLP:
+        return net.forward(x)
     with torch.no_grad():
-        return net(torch.from_numpy(x)).numpy()
+        return net(torch.as_tensor(x, device=_device)).cpu().numpy()
 
 
 @functools.lru_cache
-def _as_numpy(layer: nn.Linear, *addresses: int) -> tuple[np.ndarray, np.ndarray]:
-    """Live views of the weights. `addresses` renew them if a tensor is replaced."""
-    weight = layer.weight.detach().numpy().T  # [in, out]
-    bias = layer.bias.detach().numpy()[None]  # [1, out], as broadcasting would take longer than the sum
+def _as_numpy(layer: nn.Linear, *key: int) -> tuple[np.ndarray, np.ndarray]:
+    """The weights: live views on a CPU, and copies from a GPU. A new `key` renews them."""
+    weight = layer.weight.detach().cpu().numpy().T  # [in, out]
+    bias = layer.bias.detach().cpu().numpy()[None]  # [1, out], as broadcasting would take longer than the sum
     return weight, bias
 
 

@@ -29,7 +29,6 @@ import re
 import signal
 import sys
 import time
-import types
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -227,7 +226,7 @@ class Agent(nn.Module):
 
     def greedy(self, obs: Tensor, noise: Tensor | float = 0) -> Tensor:
         """The likeliest action, [B] or [B, A]. With `noise`, a sampled one."""
-        out = self.actor(obs) + noise
+        out = _apply(self.actor, obs) + noise  # self.actor(obs), which may be in NumPy
         return out.argmax(-1) if self.discrete else out
 
     def score(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -285,104 +284,92 @@ class Agent(nn.Module):
 def gae(outcomes: np.ndarray, value: np.ndarray, last_value: np.ndarray, agent: Agent) -> np.ndarray:
     """Advantages [T * N]. last_value holds the value at each time limit, then the N latest."""
     args = agent.args
-    n = args.num_envs
-    reward, running_return, terminated, truncated = outcomes.T  # [T * N] each
+    value = value.reshape(args.num_steps, args.num_envs)  # [T, N], like all below
+    reward, running_return, terminated, truncated = outcomes.T.reshape(4, *value.shape)
     if args.norm_reward:
-        agent.return_norm.scale(running_return[:, None], learn=True)
-        reward = (reward / agent.return_norm.std().item()).clip(-10, 10)
+        agent.return_norm.scale(running_return.reshape(-1, 1), learn=True)
+        reward = (reward / agent.return_norm.std()).clip(-10, 10)
 
-    next_value = np.concatenate([value[n:], last_value[-n:]])
-    next_value[truncated > 0] = last_value[:-n]  # a time limit ends the trace, but bootstraps
-    delta = reward + args.gamma * (1 - terminated) * next_value - value
+    at_time_limits, latest = np.split(last_value, [-args.num_envs])
+    next_value = np.vstack([value[1:], latest])
+    next_value[truncated > 0] = at_time_limits  # a time limit ends the trace, but bootstraps
+    advantage = reward + args.gamma * (1 - terminated) * next_value - value
     decay = args.gamma * args.gae_lambda * (1 - terminated) * (1 - truncated)
-    advantage = delta.reshape(-1, n)  # [T, N]
-    decay = decay.reshape(-1, n)
     for t in reversed(range(args.num_steps - 1)):
         advantage[t] += decay[t] * advantage[t + 1]
     return advantage.flatten().astype(np.float32)
 
 
 class _Rollout:
-    """Plays T steps of each of N envs, then scores them. Its lists run through the envs, then time."""
+    """Plays T steps of each of N envs into arrays [T, N, ...], then scores them."""
 
     def __init__(self, args: Args, agent: Agent, envs: list[gym.Env]) -> None:
         self.args = args
         self.agent = agent
         self.envs = envs
+        self.policy = _on_arrays(agent.greedy, args)
+        self.to_device = functools.partial(torch.as_tensor, device=args.device)
         seed = 1000 * args.seed % 2**31  # the seed that the full script gives env 0
-        self.raw_obs = np.array([env.reset(seed=seed + i)[0] for i, env in enumerate(envs)], np.float32)
+        self.raw_obs = np.array([env.reset(seed=seed + i)[0] for i, env in enumerate(envs)])  # [N, O]
         self.running_return = [0.0] * len(envs)  # discounted; its spread scales the rewards
 
-        self.policy: Callable = agent.greedy  # on a CPU, N observations are too few to gain from compiling
-        if args.device != "cpu" or args.cudagraphs:
-            self.policy = speed_up(self.policy, args)
-        self.to_device = functools.partial(torch.as_tensor, device=args.device)
-        # A CUDA graph reads fixed addresses, so its inputs are copied into these.
-        self.device_obs = torch.empty(self.raw_obs.shape, device=args.device)
-        self.device_noise = torch.empty(len(envs), agent.size, device=args.device)
+        shape = (args.num_steps, args.num_envs)
+        self.obs = np.empty((*shape, agent.obs_dim), np.float32)  # normalised
+        self.final_obs = np.empty_like(self.obs)  # written only where a time limit cuts an episode
+        self.action = np.empty(shape + envs[0].action_space.shape, np.int64 if agent.discrete else np.float32)
+        self.outcomes = np.empty((*shape, 4))  # reward, running return, terminated, truncated
+        self.log_prob, self.value = torch.empty(2, *shape, device=args.device)
 
     @torch.no_grad()
     def play(self, step: int, log: "Log") -> None:
         """Collect a rollout that starts at env step `step`."""
-        self.observations: list[np.ndarray] = []  # normalised, [N, O] each
-        self.actions: list[np.ndarray] = []
-        self.scores: list[tuple] = []
-        self.outcomes: list[tuple] = []  # (reward, running return, terminated, truncated)
-        self.last_obs: list[np.ndarray] = []  # where a time limit cut an episode
-        noises = self.agent.noise(self.args.num_steps, self.args.num_envs)  # [T, N, A]
-        in_numpy = self.args.compile and self.args.device == "cpu" and _takes_arrays(self.policy)
-        for noise in noises.numpy() if in_numpy else noises:
-            obs = self.agent.obs_norm.scale(self.raw_obs.copy(), learn=True)
-            if in_numpy:  # SPEED: on N observations, NumPy beats torch
-                action = self.policy(obs, noise)
-            else:
-                self.device_obs.copy_(torch.from_numpy(obs), non_blocking=self.device_obs.is_cuda)
-                self.device_noise.copy_(noise)
-                action = self.policy(self.device_obs, self.device_noise).cpu().numpy()
-            self.observations.append(obs)
-            self.actions.append(action)
+        noises = self.agent.noise(self.args.num_steps, self.args.num_envs).cpu().numpy()  # [T, N, A]
+        scale = self.agent.obs_norm.scale
+        for t, noise in enumerate(noises):
+            self.obs[t] = obs = scale(self.raw_obs, learn=True)
+            self.action[t] = action = self.policy(obs, noise)
             if not self.args.batched_values:
-                self.scores.append(self.agent.score(self.to_device(obs), self.to_device(action)))
-            self._step_envs(action, step, log)
+                self.log_prob[t], self.value[t], _ = self.agent.score(self.to_device(obs), self.to_device(action))
 
-    def _step_envs(self, action: np.ndarray, step: int, log: "Log") -> None:
-        for i, env in enumerate(self.envs):
-            obs, reward, terminated, truncated, info = env.step(action[i])
-            self.running_return[i] = float(reward) + self.args.gamma * self.running_return[i]
-            self.outcomes.append((reward, self.running_return[i], terminated, truncated))
-            if truncated:
-                self.last_obs.append(self.agent.obs_norm.scale(np.array([obs], np.float32)))
-            if terminated or truncated:
-                log.record(step + len(self.outcomes), info)
-                obs, _ = env.reset()
-                self.running_return[i] = 0.0
-            self.raw_obs[i] = obs
+            for i, env in enumerate(self.envs):
+                step += 1
+                next_obs, reward, terminated, truncated, info = env.step(action[i])
+                self.running_return[i] = reward + self.args.gamma * self.running_return[i]
+                self.outcomes[t, i] = reward, self.running_return[i], terminated, truncated
+                if truncated:
+                    self.final_obs[t, i] = scale(next_obs[None])
+                if terminated or truncated:
+                    next_obs, _ = env.reset()
+                    self.running_return[i] = 0.0
+                    log.record(step, info)
+                self.raw_obs[i] = next_obs
 
     @torch.no_grad()
     def score(self) -> list[Tensor]:
         """The rollout as Agent.update takes it: six fields of T * N rows."""
-        obs = self.to_device(np.concatenate(self.observations))
-        action = self.to_device(np.concatenate(self.actions))
+        obs = self.to_device(self.obs).flatten(0, 1)
+        action = self.to_device(self.action).flatten(0, 1)
+        log_prob = self.log_prob.flatten()
+        value = self.value.flatten()
         if self.args.batched_values:  # SPEED: one big pass, where `play` would make one at each step
-            self.scores = [self.agent.score(obs, action)]
-        log_prob = torch.cat([score[0] for score in self.scores])
-        value = torch.cat([score[1] for score in self.scores])
+            log_prob, value, _ = self.agent.score(obs, action)
 
-        last_obs = np.concatenate([*self.last_obs, self.agent.obs_norm.scale(self.raw_obs)])
+        truncated = self.outcomes[..., 3] > 0
+        last_obs = np.vstack([self.final_obs[truncated], self.agent.obs_norm.scale(self.raw_obs)])
         last_value = self.agent.critic(self.to_device(last_obs)).squeeze(-1)
-        outcomes = np.array(self.outcomes, float)
+        outcomes = self.outcomes.reshape(-1, 4)
         advantage = self.to_device(gae(outcomes, value.cpu().numpy(), last_value.cpu().numpy(), self.agent))
         return [obs, action, log_prob, value, advantage, advantage + value]
 
 
-def _learn(update: Callable, data: list[Tensor], index: Tensor, args: Args) -> dict[str, Tensor]:
+def _learn(update: Callable, data: list[Tensor], args: Args) -> dict[str, Tensor]:
     """Some epochs of shuffled minibatches. Returns the statistics of the last."""
     *_, advantage, returns = data
     clipfracs = []
     for _epoch in range(args.update_epochs):
         order = torch.randperm(len(returns), device=args.device)
-        for minibatch in order.view(args.num_minibatches, -1):
-            stats = update(data, index.copy_(minibatch))
+        for index in order.view(args.num_minibatches, -1):
+            stats = update(data, index)
             clipfracs.append(stats["losses/clipfrac"].clone())  # a CUDA graph overwrites its output
         if args.target_kl is not None and stats["losses/approx_kl"] > args.target_kl:
             break
@@ -402,8 +389,7 @@ def train(args: Args) -> Agent:
 
     quick_tanh = {"cpp.use_decompose_tanh": True}  # SPEED: Inductor computes tanh from exp
     update = speed_up(agent.update, args, **quick_tanh)
-    data: list[Tensor] = []  # written in place, like `index`: a CUDA graph reads fixed addresses
-    index = torch.arange(size // args.num_minibatches, device=args.device)
+    data: list[Tensor] = []  # written in place: a CUDA graph reads a list's tensors where they are
 
     with _open_log(args, envs[0], agent=agent, obs_norm=agent.obs_norm, return_norm=agent.return_norm) as log:
         for env in envs:
@@ -416,7 +402,7 @@ def train(args: Args) -> Agent:
 
             if args.anneal_lr:
                 agent.optimizer.lr.fill_(args.learning_rate * (1 - step / args.total_timesteps))
-            stats = _learn(update, data, index, args)
+            stats = _learn(update, data, args)
             log.record(step + size, {}, stats | {"charts/learning_rate": agent.optimizer.lr})
     return agent
 
@@ -490,8 +476,32 @@ class Optimizer(nn.Module):
             p.grad = grad
 
 
+def _on_arrays(fn: Callable, args: Args) -> Callable:
+    """A policy of tensors, as the fastest function of NumPy arrays that the switches allow."""
+    global _device
+    _device = args.device
+    small = args.device == "cpu" or max(args.hidden_sizes, default=0) <= 256
+    if args.compile and small and _takes_arrays(fn):
+        return fn  # SPEED: on a few observations NumPy beats torch, and a GPU's launches too
+    if args.device != "cpu" or args.cudagraphs:  # on a CPU, a few observations gain nothing from compiling
+        fn = speed_up(fn, args)
+    device = "cpu" if args.cudagraphs else args.device  # a graph copies its own arguments
+    cuda = args.device.startswith("cuda")  # elsewhere, a copy that doesn't block may read freed memory
+
+    @torch.no_grad()
+    def call(*arrays: np.ndarray) -> np.ndarray:
+        return fn(*[torch.from_numpy(x).to(device, non_blocking=cuda) for x in arrays]).cpu().numpy()
+
+    return call
+
+
+def _apply(net: nn.Module, x: Any) -> Any:
+    """net(x), in NumPy if x is an array."""
+    return numpy_forward(net, x) if isinstance(x, np.ndarray) else net(x)
+
+
 class _MLP(nn.Sequential):
-    """An nn.Sequential that also takes a NumPy array, and then computes in NumPy."""
+    """An nn.Sequential that also takes an array."""
 
     def forward(self, x: Any) -> Any:
         if not isinstance(x, np.ndarray):
@@ -500,48 +510,47 @@ class _MLP(nn.Sequential):
             x = numpy_forward(layer, x)
         return x
 
+    def __prepare_scriptable__(self) -> nn.Module:  # for torch.jit.script
+        return nn.Sequential(*self)
+
 
 def _takes_arrays(method: Any) -> bool:
-    """Whether it still only calls an _MLP and takes an argmax, which reads the same in NumPy.
-
-    Any other name in it, or a keyword argument, is an edit. An edited policy is given tensors.
-    """
-    if not isinstance(method, types.MethodType):
+    """Whether it only applies a network and takes an argmax, which reads the same in NumPy."""
+    if not inspect.ismethod(method) or tuple in map(type, method.__code__.co_consts):  # keywords are in a tuple
         return False
-    code = method.__code__
-    stock = code.co_names in [("q", "argmax"), ("actor", "discrete", "argmax"), ("net",)]
-    if not stock or tuple in map(type, code.co_consts):  # keywords are kept in a tuple
-        return False
-    net = vars(method.__self__)["_modules"].get(code.co_names[0])  # getattr is slow on a Module
-    if net is None or net._forward_hooks or net._forward_pre_hooks or "forward" in vars(net):
-        return False
-    return type(net) is _MLP or _takes_arrays(net.forward)
+    networks = dict(method.__self__.named_children())
+    names = [name for name in method.__code__.co_names if name not in ("discrete", "argmax")]
+    return len(names) == 2 and names[0] == "_apply" and names[1] in networks
 
 
+_device = "cpu"  # where the policy's weights are
 _ZERO = np.zeros((), np.float32)  # NumPy would convert a plain 0 at every call
 
 
 def numpy_forward(net: Any, x: np.ndarray) -> np.ndarray:
-    """net(x) for a layer. Any but a stock one runs in torch, so an edit is slower, and followed."""
-    edited = net._forward_hooks or net._forward_pre_hooks or "forward" in vars(net)
+    """net(x). Any but a stock layer runs in torch, so an edit is slower, and followed."""
+    edited = net._forward_hooks or net._forward_pre_hooks or "forward" in net.__dict__
     kind = None if edited else type(net)
     if kind is nn.ReLU:
         return np.maximum(x, _ZERO)
     if kind is nn.Tanh:
         return np.tanh(x)
-    params = net._parameters  # net.weight would take as long as the product
-    if kind is nn.Linear and params.get("bias") is not None:
-        weight, bias = _as_numpy(net, params["weight"].data_ptr(), params["bias"].data_ptr())
+    if kind is nn.Linear and (bias := net._parameters.get("bias")) is not None:
+        weight = net._parameters["weight"]  # net.weight would take as long as the product
+        version = _device == "cpu" or weight._version + bias._version
+        weight, bias = _as_numpy(net, weight.data_ptr(), bias.data_ptr(), version)
         return x.dot(weight) + bias
+    if kind is _MLP:
+        return net.forward(x)
     with torch.no_grad():
-        return net(torch.from_numpy(x)).numpy()
+        return net(torch.as_tensor(x, device=_device)).cpu().numpy()
 
 
 @functools.lru_cache
-def _as_numpy(layer: nn.Linear, *addresses: int) -> tuple[np.ndarray, np.ndarray]:
-    """Live views of the weights. `addresses` renew them if a tensor is replaced."""
-    weight = layer.weight.detach().numpy().T  # [in, out]
-    bias = layer.bias.detach().numpy()[None]  # [1, out], as broadcasting would take longer than the sum
+def _as_numpy(layer: nn.Linear, *key: int) -> tuple[np.ndarray, np.ndarray]:
+    """The weights: live views on a CPU, and copies from a GPU. A new `key` renews them."""
+    weight = layer.weight.detach().cpu().numpy().T  # [in, out]
+    bias = layer.bias.detach().cpu().numpy()[None]  # [1, out], as broadcasting would take longer than the sum
     return weight, bias
 
 

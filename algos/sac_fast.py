@@ -530,7 +530,9 @@ def fast_update(fn: Callable, args: Args, **options: object) -> Callable:
 
 def fast_policy(fn: Callable, args: Args) -> Callable:
     """A function of tensors, as the fastest function of NumPy arrays that the switches allow."""
-    if args.numpy_policy:  # SPEED: on a few observations NumPy beats both eager and compiled torch
+    global _device
+    _device = args.device
+    if args.numpy_policy and args.device == "cpu":  # SPEED: on a few observations NumPy beats torch
         return NumpyPolicy(fn)
     if args.device != "cpu" or args.cudagraphs:
         fn = speed_up(fn, args)
@@ -840,31 +842,38 @@ class _MLP(nn.Sequential):
         with torch.autocast(x.device.type, enabled=False):  # in bf16 a value near 1,000 would move in steps of 4
             return output(x.float())
 
+    def __prepare_scriptable__(self) -> nn.Module:  # for torch.jit.script
+        return nn.Sequential(*self)
 
+
+_device = "cpu"  # where the policy's weights are
 _ZERO = np.zeros((), np.float32)  # NumPy would convert a plain 0 at every call
 
 
 def numpy_forward(net: Any, x: np.ndarray) -> np.ndarray:
-    """net(x) for a layer. Any but a stock one runs in torch, so an edit is slower, and followed."""
-    edited = net._forward_hooks or net._forward_pre_hooks or "forward" in vars(net)
+    """net(x). Any but a stock layer runs in torch, so an edit is slower, and followed."""
+    edited = net._forward_hooks or net._forward_pre_hooks or "forward" in net.__dict__
     kind = None if edited else type(net)
     if kind is nn.ReLU:
         return np.maximum(x, _ZERO)
     if kind is nn.Tanh:
         return np.tanh(x)
-    params = net._parameters  # net.weight would take as long as the product
-    if kind is nn.Linear and params.get("bias") is not None:
-        weight, bias = _as_numpy(net, params["weight"].data_ptr(), params["bias"].data_ptr())
+    if kind is nn.Linear and (bias := net._parameters.get("bias")) is not None:
+        weight = net._parameters["weight"]  # net.weight would take as long as the product
+        version = _device == "cpu" or weight._version + bias._version
+        weight, bias = _as_numpy(net, weight.data_ptr(), bias.data_ptr(), version)
         return x.dot(weight) + bias
+    if kind is _MLP:
+        return net.forward(x)
     with torch.no_grad():
-        return net(torch.from_numpy(x)).numpy()
+        return net(torch.as_tensor(x, device=_device)).cpu().numpy()
 
 
 @functools.lru_cache
-def _as_numpy(layer: nn.Linear, *addresses: int) -> tuple[np.ndarray, np.ndarray]:
-    """Live views of the weights. `addresses` renew them if a tensor is replaced."""
-    weight = layer.weight.detach().numpy().T  # [in, out]
-    bias = layer.bias.detach().numpy()[None]  # [1, out], as broadcasting would take longer than the sum
+def _as_numpy(layer: nn.Linear, *key: int) -> tuple[np.ndarray, np.ndarray]:
+    """The weights: live views on a CPU, and copies from a GPU. A new `key` renews them."""
+    weight = layer.weight.detach().cpu().numpy().T  # [in, out]
+    bias = layer.bias.detach().cpu().numpy()[None]  # [1, out], as broadcasting would take longer than the sum
     return weight, bias
 
 

@@ -290,10 +290,7 @@ def train(args: Args) -> Agent:
     replay = Replay(args, len(obs), agent.action_dim)
 
     update = speed_up(agent.update, args)
-    explore = agent.explore  # on a CPU, one observation is too little to gain from compiling
-    if args.device != "cpu" or args.cudagraphs:
-        explore = speed_up(explore, args)
-    device_obs = torch.empty(1, len(obs), device=args.device)  # a CUDA graph reads one address
+    explore = _on_arrays(agent.explore, args)
     stats: dict[str, Tensor] = {}
     updates = 0
 
@@ -304,9 +301,7 @@ def train(args: Args) -> Agent:
             if step <= args.learning_starts:
                 action = np.random.uniform(-1, 1, agent.action_dim).astype(np.float32)
             else:
-                device_obs.copy_(torch.from_numpy(obs), non_blocking=device_obs.is_cuda)
-                with torch.no_grad():
-                    action = explore(device_obs).cpu().numpy()[0]
+                action = explore(obs[None])[0]
             next_obs, reward, terminated, truncated, info = env.step(action)
             replay.add(obs, action, reward, next_obs, terminated)  # not truncated, which bootstraps
             obs = next_obs
@@ -420,6 +415,20 @@ def _unedited(critics: nn.ModuleList, layers: Sequence[type]) -> bool:
         if patched or module._forward_hooks or module._forward_pre_hooks:
             return False
     return [type(module) for module in modules] == list(layers) * len(critics)
+
+
+def _on_arrays(fn: Callable, args: Args) -> Callable:
+    """A policy of tensors, as the fastest function of NumPy arrays that the switches allow."""
+    if args.device != "cpu" or args.cudagraphs:  # on a CPU, a few observations gain nothing from compiling
+        fn = speed_up(fn, args)
+    device = "cpu" if args.cudagraphs else args.device  # a graph copies its own arguments
+    cuda = args.device.startswith("cuda")  # elsewhere, a copy that doesn't block may read freed memory
+
+    @torch.no_grad()
+    def call(*arrays: np.ndarray) -> np.ndarray:
+        return fn(*[torch.from_numpy(x).to(device, non_blocking=cuda) for x in arrays]).cpu().numpy()
+
+    return call
 
 
 def speed_up(fn: Callable, args: Args, **options: object) -> Callable:
