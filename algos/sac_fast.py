@@ -532,11 +532,20 @@ def fast_policy(fn: Callable, args: Args) -> Callable:
     """A function of tensors, as the fastest function of NumPy arrays that the switches allow."""
     global _device
     _device = args.device
-    if args.numpy_policy and args.device == "cpu":  # SPEED: on a few observations NumPy beats torch
-        return NumpyPolicy(fn)
+    in_numpy = NumpyPolicy(fn)  # SPEED: on a few observations NumPy beats torch, and a GPU's launches too
     if args.device != "cpu" or args.cudagraphs:
         fn = speed_up(fn, args)
-    return on_host(fn, "cpu" if args.cudagraphs else args.device)  # a graph copies its own arguments
+    in_torch = on_host(fn, "cpu" if args.cudagraphs else args.device)  # a graph copies its own arguments
+
+    def beside_a_gpu(*arrays: np.ndarray) -> Any:
+        with contextlib.suppress(RuntimeError, TypeError):  # what mixing devices raises
+            return in_numpy(*arrays)
+        _say_once("This policy reads tensors on the GPU, so it acts there. --no-numpy-policy spares it the attempt.")
+        return in_torch(*arrays)
+
+    if not args.numpy_policy:
+        return in_torch
+    return in_numpy if args.device == "cpu" else beside_a_gpu
 
 
 def on_host(fn: Callable, device: str) -> Callable:
@@ -1787,7 +1796,10 @@ def switch_defaults(args: Args) -> dict[str, bool]:
     compiled = args.compile and not args.baseline
     defaults["onednn"] = _onednn_gains(args)
     defaults["fuse_thin"] = defaults["few_guards"] = compiled
-    defaults["numpy_policy"] = compiled and args.device == "cpu" and not args.cudagraphs
+    # Copying weights from a GPU pays if they are few, and serve several steps.
+    plain = vars(args).keys().isdisjoint(["num_critics", "frame_stack", "lstm_size"])
+    small = plain and max(args.hidden_sizes, default=0) <= 256
+    defaults["numpy_policy"] = compiled and (not args.cudagraphs if args.device == "cpu" else small)
     if "num_critics" in vars(args):  # batching them saves kernel launches, and a CPU has none to save
         defaults["batched_values"] = compiled and args.device != "cpu"
     return defaults
@@ -1821,8 +1833,6 @@ def settle(args: Args, counts: str = "", fractions: str = "") -> None:
         raise UserError("--hidden-sizes has over 1,024 layers. Give each layer's width.")
     if args.resume and not args.run_dir:
         raise UserError("--resume needs the run's folder. Add --run-dir.")
-    if args.numpy_policy and args.device != "cpu":
-        raise UserError("--numpy-policy reads weights on the CPU. Drop it, or --device.")
     if args.capture_video and not args.eval_episodes:
         raise UserError("--capture-video films evaluations. Raise --eval-episodes.")
 
