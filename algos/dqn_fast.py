@@ -114,7 +114,7 @@ class Args:
     exp_name: str = _FILE.stem  # part of the run's name
     wandb_project_name: str = "briskrl"  # wandb project; $WANDB_PROJECT replaces this default
     wandb_entity: str | None = None  # wandb team or user
-    wandb_group: str | None = None  # wandb group; one per env, script and mode by default
+    wandb_group: str | None = None  # wandb group; $WANDB_RUN_GROUP, or else one for each setting
 
     def __post_init__(self) -> None:
         settle(self, counts="buffer_size train_frequency gradient_steps target_network_frequency")
@@ -1202,6 +1202,8 @@ class Run(contextlib.ExitStack):
             self.track(config if trains else config | old)
         if trains:
             _write_record(self.dir, config, self.saved_step)
+        if self.wandb and SOURCE:
+            self.wandb.save(self.dir / "script.py", self.dir, glob=False)
         self.file = self.enter_context((self.dir / "metrics.jsonl").open("ab", buffering=0))
         self.signals.catch(self)
         self.push(self._save_and_stop)
@@ -1227,26 +1229,28 @@ class Run(contextlib.ExitStack):
                 raise RuntimeError(cause[0] if cause else error)
 
     def track(self, config: dict) -> None:
-        """Open the run's wandb run, or continue it."""
+        """Join the caller's wandb run, or start or continue our own, in a group with this setting's other seeds."""
         args = self.args
+        setting = [config.get(name) for name in [*hyperparameters(args), "total_timesteps"] if name != "seed"]
+        group = os.getenv("WANDB_RUN_GROUP", f"{self.group}__{zlib.crc32(repr(setting).encode() + SOURCE):x}")
         with explain("wandb can't start", "Run wandb login, or set WANDB_MODE=offline."):
             import wandb
 
-            self.wandb = wandb.init(
+            callers = wandb.run
+            self.wandb = callers or wandb.init(
                 project=args.wandb_project_name,
                 entity=args.wandb_entity,
-                group=args.wandb_group or self.group,
-                name=config["run_name"],
+                group=args.wandb_group or group,
+                name=os.getenv("WANDB_NAME", config["run_name"]),
                 id=config["wandb_id"],
                 resume="allow",
                 dir=self.dir,
             )
-        # 255 is what wandb itself reports for a run that Ctrl-C has stopped
-        self.push(lambda _, error, __: self.wandb.finish(255 if self.signals.number else int(error is not None)))
+        if not callers:  # 255 is what wandb itself reports for a run that Ctrl-C has stopped
+            self.push(lambda _, error, __: self.wandb.finish(255 if self.signals.number else int(error is not None)))
         config["wandb_id"] = self.wandb.id
         self.wandb.config.update(config, allow_val_change=True)
         self.wandb.define_metric("*", step_metric="global_step")  # wandb's own step can't go back after a resume
-        Path(self.wandb.dir, "script.py").write_bytes(SOURCE)  # wandb uploads that folder
 
     def steps(self) -> Iterator[int]:
         """Yields the env step count until training is over. Logs, evaluates and saves between iterations."""
@@ -1726,7 +1730,7 @@ def settle(args: Args, counts: str = "", fractions: str = "") -> None:
     for name, on in switch_defaults(args).items():
         if getattr(args, name) is None:
             setattr(args, name, on)
-    if args.wandb_project_name == "briskrl":
+    if args.wandb_project_name is Args.wandb_project_name:  # the default itself, and not an equal word that was typed
         args.wandb_project_name = os.environ.get("WANDB_PROJECT", "briskrl")
     _require(args, 0, 1, f"gamma {fractions}")
     _require(args, 1, 1e15, f"total_timesteps eval_max_steps {counts}")

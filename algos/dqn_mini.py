@@ -723,20 +723,34 @@ class Log(contextlib.ExitStack):
         if "NormalizeObservation" in str(env):
             print("NormalizeObservation's statistics won't be saved. Keep them in the Agent, as buffers.")
         if args.track:
-            import wandb
-
-            project = os.environ.get("WANDB_PROJECT", "briskrl")
-            self.wandb = wandb.init(project=project, name=self.dir.name, config=config, dir=self.dir)
-            self.push(lambda _, error, __: self.wandb.finish(exit_code=int(error is not None)))
-            Path(self.wandb.dir, "script.py").write_bytes(_SOURCE)  # wandb uploads that folder
+            self._track(name, config)
         self.file = self.enter_context((self.dir / "metrics.jsonl").open("x", buffering=1))
         (self.dir / "config.json").write_text(json.dumps(config, indent=1, default=repr))
         (self.dir / "script.py").write_bytes(_SOURCE)
+        if args.track:
+            self.wandb.save(self.dir / "script.py", self.dir, glob=False)
 
         self.callback(self._save, self.dir / "weights.pt")
         with contextlib.suppress(ValueError):  # only the main thread may handle a signal
             previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # and so save
             self.callback(signal.signal, signal.SIGTERM, previous)
+
+    def _track(self, name: str, config: dict) -> None:
+        """Join the caller's wandb run, or start one in a group with this setting's other seeds."""
+        import wandb
+
+        self.wandb: Any = wandb.run
+        if not self.wandb:
+            setting = zlib.crc32(repr(vars(self.args) | {"seed": 0, "run_dir": ""}).encode() + _SOURCE)
+            self.wandb = wandb.init(
+                project=os.getenv("WANDB_PROJECT", "briskrl"),
+                group=os.getenv("WANDB_RUN_GROUP", f"{self.args.env_id}__{_FILE.stem}__{setting:x}"),
+                name=os.getenv("WANDB_NAME", name),
+                dir=self.dir,
+            )
+            self.push(lambda _, error, __: self.wandb.finish(int(error is not None)))
+        self.wandb.config.update(config, allow_val_change=True)
+        self.wandb.define_metric("*", step_metric="global_step")  # rows with one wandb step would merge
 
     def write(self, step: int, row: dict) -> None:
         """Add one row to metrics.jsonl. A tensor becomes a number, or a list."""
@@ -744,7 +758,7 @@ class Log(contextlib.ExitStack):
         line = json.dumps(row, default=lambda x: x.squeeze().tolist())
         print(line, file=self.file)
         if self.args.track:
-            self.wandb.log(json.loads(line), step=step)
+            self.wandb.log(json.loads(line))
 
     def record(self, step: int, info: dict, stats: dict | None = None) -> None:
         """Log the episode if it has just ended. With `stats`, also log and save whatever is due."""
