@@ -1583,9 +1583,10 @@ def _write_record(folder: Path, config: dict, saved_step: int) -> None:
 
 
 def _sibling_modules() -> dict[str, int]:
-    """A checksum of each imported file beside this one, so that loading the run can notice an edit."""
-    files = _FILE.parent.glob("*.py")
-    return {file.stem: zlib.crc32(file.read_bytes()) for file in files if file.stem in sys.modules}
+    """A checksum of each imported module that isn't installed, so that opening the run can notice an edit."""
+    files = {name: str(getattr(module, "__file__", "")) for name, module in sys.modules.copy().items()}
+    own = {name: Path(file) for name, file in files.items() if not re.search(r"-packages|/python3\.", file)}
+    return {name: zlib.crc32(file.read_bytes()) for name, file in own.items() if file.is_file()}
 
 
 def read_config(folder: Path) -> dict:
