@@ -22,11 +22,13 @@ import ctypes
 import dataclasses
 import functools
 import gc
+import inspect
 import itertools
 import json
 import math
 import multiprocessing
 import os
+import pickle
 import random
 import re
 import shlex
@@ -321,6 +323,16 @@ def train(args: Args) -> Agent:
     return agent
 
 
+TOOLS = {  # what check, load and the other tools can't work out; training reads none of it
+    "algorithm": "dqn",
+    "size": "full",
+    "switches": "lerp lean_envs keep_heap onednn fuse_thin numpy_policy compile cudagraphs",
+    "greedy": lambda agent, obs: agent.best_action(obs),
+    "epsilon": lambda args: args.end_e,
+    "q_values": lambda agent, obs: agent.q(obs),
+}
+
+
 class Optimizer(nn.Module):
     """AdamW, written out because torch.optim's step() doesn't trace into one graph.
 
@@ -484,7 +496,7 @@ def speed_up(fn: Callable, args: Args, **options: object) -> Callable:
             graph = _compile(graph, inputs, args, options)
         if args.cudagraphs:  # SPEED: one launch replays every kernel
             graph = CudaGraph(graph)
-        return graph if pieces else _refusing_hooks(graph)
+        return _refusing_hooks(graph, inputs) if torch.is_grad_enabled() and not pieces else graph
 
     whole = _trace_whole(fn, backend)
     pieces: Callable | None = None
@@ -538,16 +550,25 @@ def _trace_whole(fn: Callable, backend: Callable) -> Callable:
         with settings, torch._dynamo.error_on_graph_break(True):
             return trace.__wrapped__(*frame)
 
+    def call(*inputs: object) -> object:  # SPEED: all that matters of torch.compile's wrapper
+        previous = set_eval_frame(trace)
+        try:
+            return fn(*inputs)
+        finally:
+            set_eval_frame(previous)
+
+    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
     dynamo.callback = trace
-    return dynamo(fn)
+    return call if inspect.ismethod(fn) else dynamo(fn)
 
 
-def _refusing_hooks(graph: Callable) -> Callable:
+def _refusing_hooks(graph: Callable, inputs: list[Tensor]) -> Callable:
     """The graph, behind a check for gradient hooks, which a traced backward() would skip."""
+    trained = [i for i, x in enumerate(inputs) if x.requires_grad]
 
     def call(*tensors: Tensor) -> object:
-        for x in tensors:
-            if x._backward_hooks or x._post_accumulate_grad_hooks:
+        for i in trained:
+            if tensors[i]._backward_hooks or tensors[i]._post_accumulate_grad_hooks:
                 raise NotImplementedError("A gradient hook needs Python. For full speed, edit .grad before step().")
         return graph(*tensors)
 
@@ -626,6 +647,7 @@ def _rewrite_linears(graph: torch.fx.Graph) -> None:
 def _at_fixed_addresses(fn: Callable, device: str) -> Callable:
     """fn, on a lasting copy of each tensor argument, since a CUDA graph reads the addresses that it recorded."""
     slot = functools.cache(lambda i, shape, dtype: torch.empty(shape, dtype=dtype, device=device))
+    written = set()  # the arguments that fn changes in place
 
     def call(*inputs: Any) -> object:
         fixed = list(inputs)
@@ -636,7 +658,8 @@ def _at_fixed_addresses(fn: Callable, device: str) -> Callable:
                 versions[i] = fixed[i]._version
         out = fn(*fixed)
         for i, version in versions.items():
-            if fixed[i]._version != version:  # fn wrote into it
+            if i in written or fixed[i]._version != version:
+                written.add(i)
                 inputs[i].copy_(fixed[i])
         return out
 
@@ -648,6 +671,8 @@ class CudaGraph:
 
     A replay reads the recorded addresses and overwrites the last output.
     """
+
+    replays = 0  # of all graphs; a replay writes to tensors without raising their _version
 
     def __init__(self, fn: Callable) -> None:
         self.fn = fn
@@ -661,7 +686,7 @@ class CudaGraph:
         addresses = [x.data_ptr() for x in tensors]
         if addresses == self.addresses:
             self.graph.replay()
-            torch.autograd.graph.increment_version(self.written)  # as any other write would
+            CudaGraph.replays += 1
             self.misses = 0
             return self.out
         if len({x.device for x in tensors}) > 1:
@@ -669,14 +694,12 @@ class CudaGraph:
         if self.misses == 8:
             raise UserError("A tensor is replaced at every call. Keep one, and copy_() into it.")
 
-        versions = {x: x._version for x in tensors}
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):  # this call's real work, and the warm-up
             out = self.fn(*tensors)
         self.graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.graph, stream=self.stream):  # records, and runs no kernel
             self.out = self.fn(*tensors)
-        self.written = [x for x in tensors if x._version != versions[x]]
         self.addresses = addresses
         self.misses += 1
         return out
@@ -776,7 +799,7 @@ def numpy_forward(net: Any, x: np.ndarray) -> np.ndarray:
         return np.tanh(x)
     if kind is nn.Linear and (bias := net._parameters.get("bias")) is not None:
         weight = net._parameters["weight"]  # net.weight would take as long as the product
-        version = _device == "cpu" or weight._version + bias._version
+        version = _device == "cpu" or weight._version + bias._version + CudaGraph.replays
         weight, bias = _as_numpy(net, weight.data_ptr(), bias.data_ptr(), version)
         return x.dot(weight) + bias
     if kind is _MLP:
@@ -978,8 +1001,7 @@ class Envs:
     """Steps N envs, counts their steps, and reports each finished episode."""
 
     def __init__(self, args: Args, log: Callable) -> None:
-        with _unseeded():
-            self.vector: Any = make_envs(args)
+        self.vector = _unseeding(make_envs)(args)
         self.log = log
         self.count = 0
         self.obs_space: Any = self.vector.single_observation_space
@@ -988,7 +1010,7 @@ class Envs:
         if not self.lean and self.vector.metadata.get("autoreset_mode") == gym.vector.AutoresetMode.NEXT_STEP:
             raise UserError("This vector env resets on the next step. Use ppo_vector.py or sac_vector.py.")
         for env in getattr(self.vector, "envs", []):
-            env.reset = _unseeded()(env.reset)
+            env.reset = _unseeding(env.reset)
         self.recorded = hasattr(self.vector, "call") and self.vector.call("has_wrapper_attr", "episode_lengths")[0]
         self.returns = [0.0] * args.num_envs
         self.lengths = [0] * args.num_envs
@@ -1491,9 +1513,12 @@ def _write_record(folder: Path, config: dict, saved_step: int) -> None:
 
 def _sibling_modules() -> dict[str, int]:
     """A checksum of each imported module that isn't installed, so that opening the run can notice an edit."""
-    files = {name: str(getattr(module, "__file__", "")) for name, module in sys.modules.copy().items()}
-    own = {name: Path(file) for name, file in files.items() if not re.search(r"-packages|/python3\.", file)}
-    return {name: zlib.crc32(file.read_bytes()) for name, file in own.items() if file.is_file()}
+    checksums = {}
+    for name, module in sys.modules.copy().items():
+        file = str(getattr(module, "__file__", ""))
+        if not re.search(r"-packages|/python3\.", file) and os.path.isfile(file):
+            checksums[name] = zlib.crc32(Path(file).read_bytes())
+    return checksums
 
 
 def read_config(folder: Path) -> dict:
@@ -1564,18 +1589,26 @@ def _mix(*numbers: int) -> int:
     return 2**30 + int(np.random.SeedSequence([len(numbers), *numbers]).generate_state(1)[0]) % (2**30 - 2**20)
 
 
-@contextlib.contextmanager
-def _unseeded() -> Iterator[None]:
-    """If an env seeds the global generators in this block, they start anew. Or runs would repeat."""
+def _unseeding(fn: Callable) -> Callable:
+    """fn, after which the global generators start anew if it has seeded them. Or runs would repeat."""
+    clean_calls = 0
 
     def state() -> int:
-        words = np.random.get_state()[1].tobytes() + torch.get_rng_state().numpy().tobytes()
-        return zlib.crc32(words, hash(random.getstate()[1]))
+        return zlib.crc32(pickle.dumps([random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()]))
 
-    before = state()
-    yield
-    if state() != before:
-        seed_everything(before)
+    def call(*inputs: object, **options: object) -> object:
+        nonlocal clean_calls
+        if clean_calls == 2:  # looking takes longer than most resets
+            return fn(*inputs, **options)
+        before = state()
+        out = fn(*inputs, **options)
+        if state() == before:
+            clean_calls += 1
+        else:
+            seed_everything(before)
+        return out
+
+    return call
 
 
 def seed_everything(seed: int) -> None:

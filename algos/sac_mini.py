@@ -21,6 +21,7 @@ import inspect
 import json
 import math
 import os
+import pickle
 import random
 import re
 import signal
@@ -317,6 +318,15 @@ def train(args: Args) -> Agent:
     return agent
 
 
+TOOLS = {  # what check, load and the other tools can't work out; training reads none of it
+    "algorithm": "sac",
+    "size": "mini",
+    "switches": "lerp batched_values compile cudagraphs",
+    "sample": lambda agent, obs: agent.explore(obs),
+    "q_values": lambda agent, obs, action: agent.critics(obs, action),
+}
+
+
 # -------- That is all of SAC. Below is how it gets fast, then the log and the command line. --------
 
 
@@ -392,27 +402,25 @@ def _trained_by(optimizer: Any) -> list[Tensor]:
     return [p for group in groups for p in group["params"] if p.requires_grad]
 
 
-def _batched_forward(critics: nn.ModuleList, *inputs: Tensor) -> Tensor:
-    """torch.stack([q(*inputs) for q in critics]), as the first critic's code on stacked weights."""
-
-    def run(weights: dict[str, Tensor]) -> Tensor:
-        return torch.func.functional_call(critics[0], weights, inputs)
-
-    return torch.vmap(run)(_stacked_weights(critics))
-
-
-def _stacked_weights(critics: nn.ModuleList) -> dict[str, Tensor]:
-    """Each parameter of a critic by name, [C, ...]."""
-    each = [dict(q.named_parameters()) for q in critics]
-    return {name: torch.stack([weights[name] for weights in each]) for name in each[0]}
+def _batched_forward(critics: nn.ModuleList, x: Tensor) -> Tensor:
+    """torch.stack([q(x) for q in critics]) for plain MLPs, a layer of all at a time."""
+    x = x.expand(len(critics), *x.shape)  # [C, B, width]
+    for layers in zip(*critics):
+        if isinstance(layers[0], nn.ReLU):
+            x = x.relu()
+        else:
+            weight = torch.stack([layer.weight for layer in layers])
+            bias = torch.stack([layer.bias for layer in layers])
+            x = torch.vmap(nn.functional.linear)(x, weight, bias)
+    return x
 
 
 def _unedited(critics: nn.ModuleList, layers: Sequence[type]) -> bool:
-    """Whether each critic is just these modules, with no hook or patch that batching would skip."""
+    """Whether each critic is just these modules, with biases, and no hook or patch that batching would skip."""
     modules = [module for q in critics for module in q.modules()]
     for module in modules:
         patched = not isinstance(module.forward, types.MethodType)
-        if patched or module._forward_hooks or module._forward_pre_hooks:
+        if patched or module._forward_hooks or module._forward_pre_hooks or getattr(module, "bias", 0) is None:
             return False
     return [type(module) for module in modules] == list(layers) * len(critics)
 
@@ -445,7 +453,7 @@ def speed_up(fn: Callable, args: Args, **options: object) -> Callable:
             graph = _compile(graph, inputs, args, options)
         if args.cudagraphs:  # SPEED: one launch replays every kernel
             graph = CudaGraph(graph)
-        return graph if pieces else _refusing_hooks(graph)
+        return _refusing_hooks(graph, inputs) if torch.is_grad_enabled() and not pieces else graph
 
     whole = _trace_whole(fn, backend)
     pieces: Callable | None = None
@@ -499,16 +507,25 @@ def _trace_whole(fn: Callable, backend: Callable) -> Callable:
         with settings, torch._dynamo.error_on_graph_break(True):
             return trace.__wrapped__(*frame)
 
+    def call(*inputs: object) -> object:  # SPEED: all that matters of torch.compile's wrapper
+        previous = set_eval_frame(trace)
+        try:
+            return fn(*inputs)
+        finally:
+            set_eval_frame(previous)
+
+    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
     dynamo.callback = trace
-    return dynamo(fn)
+    return call if inspect.ismethod(fn) else dynamo(fn)
 
 
-def _refusing_hooks(graph: Callable) -> Callable:
+def _refusing_hooks(graph: Callable, inputs: list[Tensor]) -> Callable:
     """The graph, behind a check for gradient hooks, which a traced backward() would skip."""
+    trained = [i for i, x in enumerate(inputs) if x.requires_grad]
 
     def call(*tensors: Tensor) -> object:
-        for x in tensors:
-            if x._backward_hooks or x._post_accumulate_grad_hooks:
+        for i in trained:
+            if tensors[i]._backward_hooks or tensors[i]._post_accumulate_grad_hooks:
                 raise NotImplementedError("A gradient hook needs Python. For full speed, edit .grad before step().")
         return graph(*tensors)
 
@@ -587,6 +604,7 @@ def _rewrite_linears(graph: torch.fx.Graph) -> None:
 def _at_fixed_addresses(fn: Callable, device: str) -> Callable:
     """fn, on a lasting copy of each tensor argument, since a CUDA graph reads the addresses that it recorded."""
     slot = functools.cache(lambda i, shape, dtype: torch.empty(shape, dtype=dtype, device=device))
+    written = set()  # the arguments that fn changes in place
 
     def call(*inputs: Any) -> object:
         fixed = list(inputs)
@@ -597,7 +615,8 @@ def _at_fixed_addresses(fn: Callable, device: str) -> Callable:
                 versions[i] = fixed[i]._version
         out = fn(*fixed)
         for i, version in versions.items():
-            if fixed[i]._version != version:  # fn wrote into it
+            if i in written or fixed[i]._version != version:
+                written.add(i)
                 inputs[i].copy_(fixed[i])
         return out
 
@@ -609,6 +628,8 @@ class CudaGraph:
 
     A replay reads the recorded addresses and overwrites the last output.
     """
+
+    replays = 0  # of all graphs; a replay writes to tensors without raising their _version
 
     def __init__(self, fn: Callable) -> None:
         self.fn = fn
@@ -622,7 +643,7 @@ class CudaGraph:
         addresses = [x.data_ptr() for x in tensors]
         if addresses == self.addresses:
             self.graph.replay()
-            torch.autograd.graph.increment_version(self.written)  # as any other write would
+            CudaGraph.replays += 1
             self.misses = 0
             return self.out
         if len({x.device for x in tensors}) > 1:
@@ -630,14 +651,12 @@ class CudaGraph:
         if self.misses == 8:
             raise UserError("A tensor is replaced at every call. Keep one, and copy_() into it.")
 
-        versions = {x: x._version for x in tensors}
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):  # this call's real work, and the warm-up
             out = self.fn(*tensors)
         self.graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.graph, stream=self.stream):  # records, and runs no kernel
             self.out = self.fn(*tensors)
-        self.written = [x for x in tensors if x._version != versions[x]]
         self.addresses = addresses
         self.misses += 1
         return out
@@ -703,26 +722,33 @@ def _set_up(args: Args) -> None:
 
 def _training_env(args: Args) -> gym.Env:
     """make_env's, with all that _Adapter gives, whatever an edit has put around it or in its place."""
-    with _unseeded():
-        env: Any = make_env(args)
+    env = _unseeding(make_env)(args)
     if type(env) is not _Adapter:
         env = _Adapter(env)
-    env.reset = _unseeded()(env.reset)
+    env.reset = _unseeding(env.reset)
     return env
 
 
-@contextlib.contextmanager
-def _unseeded() -> Iterator[None]:
-    """If an env seeds the global generators in this block, they start anew. Or runs would repeat."""
+def _unseeding(fn: Callable) -> Callable:
+    """fn, after which the global generators start anew if it has seeded them. Or runs would repeat."""
+    clean_calls = 0
 
     def state() -> int:
-        words = np.random.get_state()[1].tobytes() + torch.get_rng_state().numpy().tobytes()
-        return zlib.crc32(words, hash(random.getstate()[1]))
+        return zlib.crc32(pickle.dumps([random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()]))
 
-    before = state()
-    yield
-    if state() != before:
-        _seed(before)
+    def call(*inputs: object, **options: object) -> object:
+        nonlocal clean_calls
+        if clean_calls == 2:  # looking takes longer than most resets
+            return fn(*inputs, **options)
+        before = state()
+        out = fn(*inputs, **options)
+        if state() == before:
+            clean_calls += 1
+        else:
+            _seed(before)
+        return out
+
+    return call
 
 
 def _seed(seed: int) -> None:
@@ -901,9 +927,12 @@ def _open_log(args: Args, env: Any, **parts: Any) -> Log:
 
 def _sibling_modules() -> dict[str, int]:
     """A checksum of each imported module that isn't installed, so that opening the run can notice an edit."""
-    files = {name: str(getattr(module, "__file__", "")) for name, module in sys.modules.copy().items()}
-    own = {name: Path(file) for name, file in files.items() if not re.search(r"-packages|/python3\.", file)}
-    return {name: zlib.crc32(file.read_bytes()) for name, file in own.items() if file.is_file()}
+    checksums = {}
+    for name, module in sys.modules.copy().items():
+        file = str(getattr(module, "__file__", ""))
+        if not re.search(r"-packages|/python3\.", file) and os.path.isfile(file):
+            checksums[name] = zlib.crc32(Path(file).read_bytes())
+    return checksums
 
 
 class UserError(SystemExit, Exception):

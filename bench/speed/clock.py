@@ -85,10 +85,8 @@ def run_script(clock: Clock, script: str, flags: list[str]) -> None:
         tracked = "--track" in flags  # wandb's files must outlive the run
         args = scripts.parse(module, [*steady_flags(module), *([] if tracked else ["--run-dir", folder]), *flags])
         clock.schedule(args)
-        if scripts.is_mini(module):
-            make, module.make_env = module.make_env, lambda args: Clocked(make(args), clock)
-        else:
-            make, module.make_envs = module.make_envs, clocked_envs
+        make = gym.make
+        gym.make = lambda *a, **k: Clocked(make(*a, **k), clock)
         module.train(args)
 
 
