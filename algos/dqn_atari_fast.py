@@ -1117,6 +1117,7 @@ class Envs:
         self.count = 0
         self.obs_space: Any = self.vector.single_observation_space
         self.action_space = self.vector.single_action_space
+        self.discrete = isinstance(self.action_space, gym.spaces.Discrete)
         self.lean = self.vector.envs if args.lean_envs and isinstance(self.vector, gym.vector.SyncVectorEnv) else []
         if not self.lean and self.vector.metadata.get("autoreset_mode") == gym.vector.AutoresetMode.NEXT_STEP:
             raise UserError("This vector env resets on the next step. Use ppo_vector.py or sac_vector.py.")
@@ -1132,7 +1133,7 @@ class Envs:
 
     def step(self, action: np.ndarray) -> tuple:
         """Returns next_obs, reward, terminated, truncated, and the observation to act on, which follows any reset."""
-        if math.isnan(np.vdot(action, action)):  # faster than isnan().any()
+        if not self.discrete and math.isnan(np.vdot(action, action)):  # faster than isnan().any()
             raise self.not_finite("action", action)
         if self.lean:  # SPEED: the vector env spends longer on batching and infos than a simple env does on its step
             *fields, infos = zip(*[env.step(action[i]) for i, env in enumerate(self.lean)])

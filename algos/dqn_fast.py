@@ -245,7 +245,10 @@ class Replay:
         while len(rows):  # a second round where the ring wraps
             start = self.count % capacity
             fit, rows = rows[: capacity - start], rows[capacity - start :]
-            self.rows[start : start + len(fit)].copy_(torch.from_numpy(fit), non_blocking=self.rows.is_cuda)
+            if self.rows.is_cpu:  # SPEED: NumPy's slicing and copying cost less than torch's
+                self.rows.numpy()[start : start + len(fit)] = fit
+            else:
+                self.rows[start : start + len(fit)].copy_(torch.from_numpy(fit), non_blocking=self.rows.is_cuda)
             self.count += len(fit)
         self.size.fill_(min(self.count, capacity))
 
@@ -270,14 +273,18 @@ def _takes_arrays(method: Any) -> bool:
     """
     if not isinstance(method, types.MethodType):
         return False
-    code = method.__code__
-    stock = code.co_names and code.co_names[1:] in [(), ("argmax",)]
-    if not stock or tuple in map(type, code.co_consts):  # keywords are kept in a tuple
-        return False
-    net = vars(method.__self__)["_modules"].get(code.co_names[0])  # getattr is slow on a Module
-    if net is None or net._forward_hooks or net._forward_pre_hooks or "forward" in vars(net):
+    net = method.__self__.__dict__["_modules"].get(_sole_callee(method.__func__))  # getattr is slow on a Module
+    if net is None or net._forward_hooks or net._forward_pre_hooks or "forward" in net.__dict__:
         return False
     return type(net) is _MLP or _takes_arrays(net.forward)
+
+
+@functools.cache
+def _sole_callee(function: Callable) -> str | None:
+    code = function.__code__
+    names = [name for name in code.co_names if name != "argmax"]
+    has_keywords = tuple in map(type, code.co_consts)
+    return names[0] if len(names) == 1 and not has_keywords else None
 
 
 def _warn_of_waste(args: Args) -> None:
@@ -1006,6 +1013,7 @@ class Envs:
         self.count = 0
         self.obs_space: Any = self.vector.single_observation_space
         self.action_space = self.vector.single_action_space
+        self.discrete = isinstance(self.action_space, gym.spaces.Discrete)
         self.lean = self.vector.envs if args.lean_envs and isinstance(self.vector, gym.vector.SyncVectorEnv) else []
         if not self.lean and self.vector.metadata.get("autoreset_mode") == gym.vector.AutoresetMode.NEXT_STEP:
             raise UserError("This vector env resets on the next step. Use ppo_vector.py or sac_vector.py.")
@@ -1021,7 +1029,7 @@ class Envs:
 
     def step(self, action: np.ndarray) -> tuple:
         """Returns next_obs, reward, terminated, truncated, and the observation to act on, which follows any reset."""
-        if math.isnan(np.vdot(action, action)):  # faster than isnan().any()
+        if not self.discrete and math.isnan(np.vdot(action, action)):  # faster than isnan().any()
             raise self.not_finite("action", action)
         if self.lean:  # SPEED: the vector env spends longer on batching and infos than a simple env does on its step
             *fields, infos = zip(*[env.step(action[i]) for i, env in enumerate(self.lean)])
