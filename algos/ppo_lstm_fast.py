@@ -301,9 +301,9 @@ class Agent(nn.Module):
             return action, h, c
         return action, h, c, policy.log_prob(action), self.critic(h)
 
-    def greedy(self) -> Callable[[np.ndarray], np.ndarray]:
-        """The evaluation policy for one episode, which it remembers: raw observations [N, O] to actions [N, ...]."""
-        state = [torch.zeros(1, self.args.lstm_size, device=self.args.device)] * 2
+    def greedy(self, state: list[Tensor] | None = None) -> Callable[[np.ndarray], np.ndarray]:
+        """The evaluation policy for one episode, which `state` remembers: raw obs [N, O] to actions [N, ...]."""
+        state = state or [torch.zeros(1, self.args.lstm_size, device=self.args.device)] * 2
 
         def step(obs: Tensor) -> Tensor:
             state[:] = self.memory.step(obs, *state)
@@ -511,7 +511,7 @@ TOOLS = {  # what check, load and the other tools can't work out; training reads
     "algorithm": "ppo_lstm",
     "size": "full",
     "switches": "batched_values lean_envs keep_heap onednn fuse_thin numpy_policy compile cudagraphs",
-    "action_units": lambda args, box: action_units(box) if args.rescale_actions else (0, 1),
+    "action_units": lambda args, box: (0, 1) if args.rescale_actions is False else action_units(box),
     "normalizer": lambda agent: agent.obs_norm,
     "return_normalizer": lambda agent: agent.return_norm,
     "state": lambda args: {"h": args.lstm_size, "c": args.lstm_size},
@@ -1402,12 +1402,16 @@ class Run(contextlib.ExitStack):
             raise envs.not_finite("observation", np.zeros(1))
         self.evaluated_step = _trim_log(self.dir, self.saved_step, old.get("total_timesteps", math.inf))
 
+        modules = _sibling_modules()
+        for name, checksum in old.get("modules", {}).items():
+            if modules.get(name, checksum) != checksum and name not in ("__main__", "__mp_main__", __name__):
+                _say(f"warning: the module {name} has changed since this run began.")
         config |= {
             "mode": mode(args),
             "run_name": old.get("run_name", self.name),
             "wandb_id": old.get("wandb_id"),
             "env_kwargs_typed": repr(args.env_kwargs),
-            "modules": _sibling_modules(),
+            "modules": modules | old.get("modules", {}),  # an edit stays on record
         }
         config |= {f"{m.__name__}_version": str(m.__version__) for m in (torch, gym, np)}
         trains = envs.count < args.total_timesteps  # a run that trains nothing rewrites nothing
@@ -1462,6 +1466,7 @@ class Run(contextlib.ExitStack):
         if not callers:  # 255 is what wandb itself reports for a run that Ctrl-C has stopped
             self.push(lambda _, error, __: self.wandb.finish(255 if self.signals.number else int(error is not None)))
         config["wandb_id"] = self.wandb.id
+        config["wandb_run"] = self.wandb.project, self.wandb.group, self.wandb.name
         self.wandb.config.update(config, allow_val_change=True)
         self.wandb.define_metric("*", step_metric="global_step")  # wandb's own step can't go back after a resume
 

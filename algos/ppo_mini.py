@@ -935,6 +935,7 @@ class Log(contextlib.ExitStack):
                 raise UserError(f"{self.dir} already holds a run. Choose another --run-dir.")
         self.dir.mkdir(parents=True, exist_ok=True)
         config = vars(args) | {"exp_name": _FILE.stem, "modules": _sibling_modules()}
+        config["env_kwargs_typed"] = repr(args.env_kwargs)  # JSON has no tuples
         if env:
             config |= env.metadata.get("spaces", {})
         if "NormalizeObservation" in str(env):
@@ -966,6 +967,7 @@ class Log(contextlib.ExitStack):
                 dir=self.dir,
             )
             self.push(lambda _, error, __: self.wandb.finish(int(error is not None)))
+        config["wandb_run"] = self.wandb.project, self.wandb.group, self.wandb.name
         self.wandb.config.update(config, allow_val_change=True)
         self.wandb.define_metric("*", step_metric="global_step")  # rows with one wandb step would merge
 

@@ -374,6 +374,7 @@ def train(args: Args) -> Agent:
 TOOLS = {  # what check, load and the other tools can't work out; training reads none of it
     "algorithm": "ppo_vector",
     "size": "vector",
+    "privileged": lambda key: _is_privileged(key),
     "switches": "batched_values compile cudagraphs",
     "action_units": lambda args, box: action_units(box),
     "normalizer": lambda agent: agent.obs_norm,
@@ -393,11 +394,12 @@ class Envs:
     def __init__(self, env: Any, args: Args, centre: Any, radius: Any) -> None:
         """The env is given centre + radius * action, within its bounds."""
         self.env = env
+        self.close = env.close
         self.device = args.device
         self.observation_space = env.single_observation_space
         self.action_space = space = env.single_action_space
         spaces = {"observation_space": str(self.observation_space), "action_space": str(space)}
-        self.metadata = {"spaces": spaces}  # for the run's record
+        env.metadata = env.metadata | {"spaces": spaces}  # for the run's record
         self.mode = gym.vector.AutoresetMode(env.metadata.get("autoreset_mode", "NextStep")).value
         if self.mode == "Disabled" or env.num_envs != args.num_envs:
             raise UserError(f"The env must be {args.num_envs} envs that reset themselves. Check make_env.")
@@ -412,10 +414,9 @@ class Envs:
     def reset(self, seed: int) -> None:
         """Start every env's first episode. `obs` [N, O] is always the observation to act on."""
         obs, _ = _unseeding(self.env.reset)(seed=seed)
-        with _explain("Can't read the observations", "Use Box, Discrete, Dict or Tuple spaces."):
-            self.obs = self._flat(self.observation_space, obs).clone()
-        if not self.obs.isfinite().all():
-            raise UserError("The env gave a NaN or infinite observation. Fix the env.")
+        with _explain("Can't read the observations", "Give finite Box, Discrete, Dict or Tuple ones."):
+            self.obs = self.flat(self.observation_space, obs).clone()
+            np.asarray_chkfinite(self.obs.cpu())
         self.example = torch.utils._pytree.tree_leaves(obs)[0]  # actions go back as this kind of array
         self.home = _as_tensor(self.example).device
         self.resetting = torch.zeros(len(self.obs), dtype=torch.bool, device=self.device)
@@ -435,7 +436,7 @@ class Envs:
             action = self.example.__array_namespace__().from_dlpack(action)  # JAX
         obs, *outcome, info = self.env.step(action)
 
-        obs = self._flat(self.observation_space, obs)
+        obs = self.flat(self.observation_space, obs)
         final = obs if self.mode == "NextStep" else self._final(obs, info)
         return self.account(obs, final, *[_as_tensor(x).to(self.device).flatten() for x in outcome])
 
@@ -449,11 +450,11 @@ class Envs:
         final: Any = info.get("final_obs", info.get("final_observation"))
         space = self.observation_space
         if not isinstance(final, np.ndarray) or final.dtype != object:
-            return None if final is None else self._flat(space, final)
+            return None if final is None else self.flat(space, final)
         rows = [i for i, x in enumerate(final) if x is not None]  # Gymnasium's own list just those
         batch = gym.vector.utils.create_empty_array(space, len(rows))
         obs = obs.clone()
-        obs[rows] = self._flat(space, gym.vector.utils.concatenate(space, final[rows], batch))
+        obs[rows] = self.flat(space, gym.vector.utils.concatenate(space, final[rows], batch))
         return obs
 
     def _account(self, obs: Tensor, final: Tensor | None, *outcome: Tensor) -> tuple[Tensor, ...]:
@@ -474,11 +475,11 @@ class Envs:
         self.obs.copy_(obs.nan_to_num(0, 0, 0))  # a NaN stops the run at the next log, with its weights unspoilt
         return next_obs.nan_to_num(0, 0, 0), reward, terminated, truncated, played & ~unknown & ~broken
 
-    def _flat(self, space: Any, x: Any) -> Tensor:
+    def flat(self, space: Any, x: Any) -> Tensor:
         """A batch of observations as [N, O], with what only the critic may see at the end."""
         if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
             keys = range(len(space)) if isinstance(space, gym.spaces.Tuple) else sorted(space, key=_is_privileged)
-            return torch.cat([self._flat(space[key], x[key]) for key in keys], dim=1)
+            return torch.cat([self.flat(space[key], x[key]) for key in keys], dim=1)
         x = _as_tensor(x).to(self.device)
         if isinstance(space, gym.spaces.Discrete):
             x = nn.functional.one_hot(x.long() - int(space.start), int(space.n))
@@ -500,12 +501,6 @@ class Envs:
             "charts/episodic_length": length / count,
             "charts/episodes": count,
         }
-
-    def close(self) -> None:
-        self.env.close()
-
-    def __str__(self) -> str:
-        return str(self.env)
 
 
 def _as_tensor(x: Any) -> Tensor:
@@ -913,6 +908,7 @@ class Log(contextlib.ExitStack):
                 raise UserError(f"{self.dir} already holds a run. Choose another --run-dir.")
         self.dir.mkdir(parents=True, exist_ok=True)
         config = vars(args) | {"exp_name": _FILE.stem, "modules": _sibling_modules()}
+        config["env_kwargs_typed"] = repr(args.env_kwargs)  # JSON has no tuples
         if env:
             config |= env.metadata.get("spaces", {})
         if "NormalizeObservation" in str(env):
@@ -944,6 +940,7 @@ class Log(contextlib.ExitStack):
                 dir=self.dir,
             )
             self.push(lambda _, error, __: self.wandb.finish(int(error is not None)))
+        config["wandb_run"] = self.wandb.project, self.wandb.group, self.wandb.name
         self.wandb.config.update(config, allow_val_change=True)
         self.wandb.define_metric("*", step_metric="global_step")  # rows with one wandb step would merge
 
@@ -1000,7 +997,7 @@ class _VectorLog(Log):
     """A Log whose rows hold the mean and count of the episodes since the last."""
 
     def __init__(self, args: Args, envs: Envs, agent: Agent) -> None:
-        super().__init__(args, envs, agent=agent)
+        super().__init__(args, envs.env, agent=agent)
         self.envs = envs
         self.callback(envs.close)
         if args.tf32:  # until the run ends

@@ -65,7 +65,6 @@ class Args:
     policy_frequency: int = 1  # critic updates per actor update
     autotune: bool = True  # tune the temperature, starting from 1
     alpha: float = 0.2  # the fixed temperature under --no-autotune
-    norm_obs: bool = False  # standardise observations
     action_radius: float = 1.0  # half the range of an action that has no bounds
     tf32: bool = False  # let a GPU round the inputs of matmuls to TF32
 
@@ -166,33 +165,6 @@ class Critics(nn.ModuleList):
         return torch.stack([q(x) for q in self])
 
 
-class Normalizer(nn.Module):
-    """A running mean and variance of each column. Switched off, it changes nothing."""
-
-    def __init__(self, size: int, on: bool) -> None:
-        super().__init__()
-        self.on = on
-        self.count = nn.Buffer(torch.zeros(()))
-        self.mean = nn.Buffer(torch.zeros(size))
-        self.var = nn.Buffer(torch.ones(size))
-
-    def std(self) -> Tensor:
-        return (self.var + 1e-8).sqrt()
-
-    def forward(self, x: Tensor) -> Tensor:
-        """x [..., size], standardised into [-10, 10]."""
-        return ((x - self.mean) / self.std()).clamp(-10, 10) if self.on else x
-
-    def learn(self, x: Tensor) -> None:
-        """Add x [B, size] to the statistics (Chan et al., 1979)."""
-        if self.on:
-            mean = x.mean(0)
-            var = (x - mean).square().mean(0)
-            share = len(x) / self.count.add_(len(x))
-            self.var.lerp_(var + (1 - share) * (mean - self.mean).square(), share)
-            self.mean.lerp_(mean, share)
-
-
 class Replay:
     """A ring of transitions on the device, one row each, so that a batch is one gather."""
 
@@ -219,7 +191,7 @@ class Replay:
 
 
 class Agent(nn.Module):
-    """The networks, the temperature alpha, their optimizers, and the normaliser. It acts on normalised obs."""
+    """The networks, the temperature alpha, and their optimizers."""
 
     def __init__(self, args: Args, obs_space: gym.Space, action_space: gym.Space) -> None:
         super().__init__()
@@ -227,7 +199,6 @@ class Agent(nn.Module):
         self.action_dim = gym.spaces.flatdim(action_space)
         obs_dim = gym.spaces.flatdim(obs_space)
         self.actor_dim = _actor_dim(obs_space)  # any later columns are for the critics alone
-        self.obs_norm = Normalizer(obs_dim, args.norm_obs)
         self.actor = Actor(args, self.actor_dim, self.action_dim)
         self.critics = Critics(args, obs_dim + self.action_dim)
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
@@ -249,8 +220,6 @@ class Agent(nn.Module):
     def update(self, replay: Replay, train_actor: bool) -> dict[str, Tensor]:
         """One gradient step, which returns its statistics. --compile makes all of it one graph."""
         obs, action, reward, next_obs, terminated = replay.sample(self.args.batch_size)
-        obs = self.obs_norm(obs)
-        next_obs = self.obs_norm(next_obs)
 
         # Every critic regresses to the same soft Bellman target.
         with torch.no_grad():
@@ -321,10 +290,9 @@ def train(args: Args) -> Agent:
     def choose(at_random: bool) -> tuple[Tensor, Tensor]:
         """The observations, kept from the next step, and their actions."""
         obs = envs.obs.clone()
-        agent.obs_norm.learn(obs)
         if at_random:
             return obs, 2 * torch.rand(len(obs), agent.action_dim, device=obs.device) - 1
-        return obs, agent.explore(agent.obs_norm(obs))
+        return obs, agent.explore(obs)
 
     act = _on_a_gpu(choose, args)
     store = _on_a_gpu(replay.add, args)
@@ -351,9 +319,9 @@ def train(args: Args) -> Agent:
 TOOLS = {  # what check, load and the other tools can't work out; training reads none of it
     "algorithm": "sac_vector",
     "size": "vector",
+    "privileged": lambda key: _is_privileged(key),
     "switches": "lerp batched_values compile cudagraphs",
-    "action_units": lambda args, box: action_units(args, box),
-    "normalizer": lambda agent: agent.obs_norm,
+    "action_units": action_units,
     "sample": lambda agent, obs: agent.explore(obs),
     "q_values": lambda agent, obs, action: agent.critics(obs, action),
 }
@@ -368,11 +336,12 @@ class Envs:
     def __init__(self, env: Any, args: Args, centre: Any, radius: Any) -> None:
         """The env is given centre + radius * action, within its bounds."""
         self.env = env
+        self.close = env.close
         self.device = args.device
         self.observation_space = env.single_observation_space
         self.action_space = space = env.single_action_space
         spaces = {"observation_space": str(self.observation_space), "action_space": str(space)}
-        self.metadata = {"spaces": spaces}  # for the run's record
+        env.metadata = env.metadata | {"spaces": spaces}  # for the run's record
         self.mode = gym.vector.AutoresetMode(env.metadata.get("autoreset_mode", "NextStep")).value
         if self.mode == "Disabled" or env.num_envs != args.num_envs:
             raise UserError(f"The env must be {args.num_envs} envs that reset themselves. Check make_env.")
@@ -387,10 +356,9 @@ class Envs:
     def reset(self, seed: int) -> None:
         """Start every env's first episode. `obs` [N, O] is always the observation to act on."""
         obs, _ = _unseeding(self.env.reset)(seed=seed)
-        with _explain("Can't read the observations", "Use Box, Discrete, Dict or Tuple spaces."):
-            self.obs = self._flat(self.observation_space, obs).clone()
-        if not self.obs.isfinite().all():
-            raise UserError("The env gave a NaN or infinite observation. Fix the env.")
+        with _explain("Can't read the observations", "Give finite Box, Discrete, Dict or Tuple ones."):
+            self.obs = self.flat(self.observation_space, obs).clone()
+            np.asarray_chkfinite(self.obs.cpu())
         self.example = torch.utils._pytree.tree_leaves(obs)[0]  # actions go back as this kind of array
         self.home = _as_tensor(self.example).device
         self.resetting = torch.zeros(len(self.obs), dtype=torch.bool, device=self.device)
@@ -410,7 +378,7 @@ class Envs:
             action = self.example.__array_namespace__().from_dlpack(action)  # JAX
         obs, *outcome, info = self.env.step(action)
 
-        obs = self._flat(self.observation_space, obs)
+        obs = self.flat(self.observation_space, obs)
         final = obs if self.mode == "NextStep" else self._final(obs, info)
         return self.account(obs, final, *[_as_tensor(x).to(self.device).flatten() for x in outcome])
 
@@ -424,11 +392,11 @@ class Envs:
         final: Any = info.get("final_obs", info.get("final_observation"))
         space = self.observation_space
         if not isinstance(final, np.ndarray) or final.dtype != object:
-            return None if final is None else self._flat(space, final)
+            return None if final is None else self.flat(space, final)
         rows = [i for i, x in enumerate(final) if x is not None]  # Gymnasium's own list just those
         batch = gym.vector.utils.create_empty_array(space, len(rows))
         obs = obs.clone()
-        obs[rows] = self._flat(space, gym.vector.utils.concatenate(space, final[rows], batch))
+        obs[rows] = self.flat(space, gym.vector.utils.concatenate(space, final[rows], batch))
         return obs
 
     def _account(self, obs: Tensor, final: Tensor | None, *outcome: Tensor) -> tuple[Tensor, ...]:
@@ -449,11 +417,11 @@ class Envs:
         self.obs.copy_(obs.nan_to_num(0, 0, 0))  # a NaN stops the run at the next log, with its weights unspoilt
         return next_obs.nan_to_num(0, 0, 0), reward, terminated, truncated, played & ~unknown & ~broken
 
-    def _flat(self, space: Any, x: Any) -> Tensor:
+    def flat(self, space: Any, x: Any) -> Tensor:
         """A batch of observations as [N, O], with what only the critic may see at the end."""
         if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
             keys = range(len(space)) if isinstance(space, gym.spaces.Tuple) else sorted(space, key=_is_privileged)
-            return torch.cat([self._flat(space[key], x[key]) for key in keys], dim=1)
+            return torch.cat([self.flat(space[key], x[key]) for key in keys], dim=1)
         x = _as_tensor(x).to(self.device)
         if isinstance(space, gym.spaces.Discrete):
             x = nn.functional.one_hot(x.long() - int(space.start), int(space.n))
@@ -475,12 +443,6 @@ class Envs:
             "charts/episodic_length": length / count,
             "charts/episodes": count,
         }
-
-    def close(self) -> None:
-        self.env.close()
-
-    def __str__(self) -> str:
-        return str(self.env)
 
 
 def _as_tensor(x: Any) -> Tensor:
@@ -917,6 +879,7 @@ class Log(contextlib.ExitStack):
                 raise UserError(f"{self.dir} already holds a run. Choose another --run-dir.")
         self.dir.mkdir(parents=True, exist_ok=True)
         config = vars(args) | {"exp_name": _FILE.stem, "modules": _sibling_modules()}
+        config["env_kwargs_typed"] = repr(args.env_kwargs)  # JSON has no tuples
         if env:
             config |= env.metadata.get("spaces", {})
         if "NormalizeObservation" in str(env):
@@ -948,6 +911,7 @@ class Log(contextlib.ExitStack):
                 dir=self.dir,
             )
             self.push(lambda _, error, __: self.wandb.finish(int(error is not None)))
+        config["wandb_run"] = self.wandb.project, self.wandb.group, self.wandb.name
         self.wandb.config.update(config, allow_val_change=True)
         self.wandb.define_metric("*", step_metric="global_step")  # rows with one wandb step would merge
 
@@ -1004,7 +968,7 @@ class _VectorLog(Log):
     """A Log whose rows hold the mean and count of the episodes since the last."""
 
     def __init__(self, args: Args, envs: Envs, agent: Agent) -> None:
-        super().__init__(args, envs, agent=agent)
+        super().__init__(args, envs.env, agent=agent)
         self.envs = envs
         self.callback(envs.close)
         if args.tf32:  # until the run ends

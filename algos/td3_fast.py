@@ -1283,12 +1283,16 @@ class Run(contextlib.ExitStack):
             raise envs.not_finite("observation", np.zeros(1))
         self.evaluated_step = _trim_log(self.dir, self.saved_step, old.get("total_timesteps", math.inf))
 
+        modules = _sibling_modules()
+        for name, checksum in old.get("modules", {}).items():
+            if modules.get(name, checksum) != checksum and name not in ("__main__", "__mp_main__", __name__):
+                _say(f"warning: the module {name} has changed since this run began.")
         config |= {
             "mode": mode(args),
             "run_name": old.get("run_name", self.name),
             "wandb_id": old.get("wandb_id"),
             "env_kwargs_typed": repr(args.env_kwargs),
-            "modules": _sibling_modules(),
+            "modules": modules | old.get("modules", {}),  # an edit stays on record
         }
         config |= {f"{m.__name__}_version": str(m.__version__) for m in (torch, gym, np)}
         trains = envs.count < args.total_timesteps  # a run that trains nothing rewrites nothing
@@ -1343,6 +1347,7 @@ class Run(contextlib.ExitStack):
         if not callers:  # 255 is what wandb itself reports for a run that Ctrl-C has stopped
             self.push(lambda _, error, __: self.wandb.finish(255 if self.signals.number else int(error is not None)))
         config["wandb_id"] = self.wandb.id
+        config["wandb_run"] = self.wandb.project, self.wandb.group, self.wandb.name
         self.wandb.config.update(config, allow_val_change=True)
         self.wandb.define_metric("*", step_metric="global_step")  # wandb's own step can't go back after a resume
 

@@ -15,19 +15,24 @@ from . import scripts
 
 MINIS = "sac_mini td3_mini dqn_mini ppo_mini"
 FULL = "sac td3 dqn ppo dqn_atari ppo_atari ppo_lstm"
+VECTOR = "ppo_vector sac_vector"
+ALL = f"{MINIS} {VECTOR} {FULL}"
 FOOT = "the foot"
 SHARED = [  # top-level definitions, and the scripts in which they are the same text. So is the full scripts' foot.
-    ("Optimizer CudaGraph _sibling_modules _require", f"{MINIS} {FULL}"),
-    ("speed_up _trace_whole _mend_dynamo _trace_in_pieces _advice _compile _rewrite_linears", f"{MINIS} {FULL}"),
-    ("_refusing_hooks _at_fixed_addresses", f"{MINIS} {FULL}"),
+    ("Optimizer CudaGraph _sibling_modules _require", ALL),
+    ("speed_up _trace_whole _mend_dynamo _trace_in_pieces _advice _compile _rewrite_linears", ALL),
+    ("_refusing_hooks _at_fixed_addresses", ALL),
     ("_takes_arrays _apply _on_arrays", "dqn_mini ppo_mini"),
     ("numpy_forward _as_numpy", f"dqn_mini ppo_mini {FULL}"),
     ("has_onednn _onednn_gains onednn_matmuls", f"sac_mini td3_mini {FULL}"),
     ("_trained_by _unedited", "sac_mini td3_mini sac td3"),
     ("_batched_forward _on_arrays", "sac_mini td3_mini"),
     ("_batched_forward _stacked_weights", "sac td3"),
-    ("tune_cpu _set_up _Adapter Log UserError _explain _whole_number parse_args", MINIS),
-    ("_training_env _unseeding _seed _open_log", MINIS),
+    ("tune_cpu _set_up _unseeding _seed Log UserError _explain _whole_number parse_args", f"{MINIS} {VECTOR}"),
+    ("_training_env _Adapter _open_log", MINIS),
+    ("Envs _as_tensor _is_privileged _actor_dim _allocate _on_a_gpu _VectorLog", VECTOR),
+    ("mlp Actor Critics polyak _trained_by _batched_forward _unedited", "sac_mini sac_vector"),
+    ("linear action_units", "ppo_mini ppo_vector"),
     ("polyak", "sac_mini td3_mini dqn_mini sac td3 dqn dqn_atari"),
     ("Replay", "sac_mini td3_mini dqn_mini"),
     ("make_env mlp Critics train", "sac_mini td3_mini"),
