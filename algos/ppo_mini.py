@@ -308,7 +308,7 @@ class _Rollout:
     def __init__(self, args: Args, agent: Agent, envs: list[gym.Env]) -> None:
         self.args = args
         self.agent = agent
-        self.envs = envs
+        self.envs: list = envs
         self.policy = _on_arrays(agent.greedy, args)
         self.to_device = functools.partial(torch.as_tensor, device=args.device)
         seed = 1000 * args.seed % 2**31  # the seed that the full script gives env 0
@@ -533,7 +533,7 @@ def _takes_arrays(method: Any) -> bool:
     """Whether it only applies a network and takes an argmax, which reads the same in NumPy."""
     if not inspect.ismethod(method) or tuple in map(type, method.__code__.co_consts):  # keywords are in a tuple
         return False
-    networks = dict(method.__self__.named_children())
+    networks = vars(method.__self__)["_modules"]
     names = [name for name in method.__code__.co_names if name not in ("discrete", "argmax")]
     return len(names) == 2 and names[0] == "_apply" and names[1] in networks
 
@@ -644,7 +644,7 @@ def _trace_whole(fn: Callable, backend: Callable) -> Callable:
         finally:
             set_eval_frame(previous)
 
-    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+    set_eval_frame: Any = torch._C._dynamo.eval_frame.set_eval_frame
     dynamo.callback = trace
     return call if inspect.ismethod(fn) else dynamo(fn)
 
@@ -827,7 +827,7 @@ def _training_env(args: Args) -> gym.Env:
     env = _unseeding(make_env)(args)
     if type(env) is not _Adapter:
         env = _Adapter(env)
-    env.reset = _unseeding(env.reset)
+    env.reset = _unseeding(env.reset)  # type: ignore[method-assign]
     return env
 
 

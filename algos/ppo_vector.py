@@ -66,6 +66,7 @@ class Args:
     vf_coef: float = 0.5  # weight of the value loss
     max_grad_norm: float = 0.5  # gradient clipping; 0 turns it off
     target_kl: float | None = None  # skip the remaining epochs once the KL passes this; it waits for the device
+    initial_std: float = 1.0  # of the Gaussian policy, for Box actions
     norm_obs: bool = True  # standardise observations
     norm_reward: bool = True  # scale rewards by the spread of the discounted return
     tf32: bool = False  # let a GPU round the inputs of matmuls to TF32
@@ -92,6 +93,7 @@ class Args:
         _require(self, 1, 1e15, "total_timesteps num_steps num_minibatches update_epochs")
         _require(self, 1, 16_384, "hidden_sizes num_threads")
         _require(self, 1, 65_536, "num_envs")
+        _require(self, 1e-6, 1e6, "initial_std")
         size = self.num_envs * self.num_steps
         if size % self.num_minibatches or size < 2 * self.num_minibatches:
             raise UserError(f"--num-minibatches must split the rollout's {size} steps into equal parts of 2 or more.")
@@ -173,7 +175,7 @@ class Agent(nn.Module):
         self.obs_dim = gym.spaces.flatdim(obs_space)
         self.actor_dim = _actor_dim(obs_space)  # any later columns are for the critic alone
         self.size = gym.spaces.flatdim(action_space)
-        self.log_std = None if self.discrete else nn.Parameter(torch.zeros(self.size))
+        self.log_std = None if self.discrete else nn.Parameter(torch.full([self.size], math.log(args.initial_std)))
         self.actor = mlp(self.actor_dim, *args.hidden_sizes, self.size, gain=0.01)  # logits, or a mean
         self.critic = mlp(self.obs_dim, *args.hidden_sizes, 1, gain=1.0)
         self.obs_norm = Normalizer(self.obs_dim, args.norm_obs)
@@ -192,9 +194,6 @@ class Agent(nn.Module):
             return (out - (-torch.rand_like(out).log()).log()).argmax(-1)
         return out + self.log_std.exp() * torch.randn_like(out)
 
-    def value(self, obs: Tensor) -> Tensor:
-        return self.critic(obs).squeeze(-1)  # [B]
-
     def score(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each action's log-probability, its state's value, and the policy's entropy there."""
         out = self.actor(obs[:, : self.actor_dim])
@@ -207,7 +206,7 @@ class Agent(nn.Module):
             log_scale = self.log_std + 0.5 * math.log(2 * math.pi)
             log_prob = (-0.5 * z**2 - log_scale).sum(-1)
             entropy = (log_scale + 0.5).sum(-1)
-        return log_prob, self.value(obs), entropy
+        return log_prob, self.critic(obs).squeeze(-1), entropy
 
     def update(self, data: list[Tensor], index: Tensor) -> dict[str, Tensor]:
         """One gradient step on these rows of a rollout. --compile makes all of it one graph."""
@@ -291,7 +290,7 @@ class Rollout:
         log_prob, value, _ = agent.score(
             agent.obs_norm(self.obs[steps].flatten(0, 1)), self.action[steps].flatten(0, 1)
         )
-        next_value = agent.value(agent.obs_norm(self.next_obs[steps].flatten(0, 1)))
+        next_value = agent.critic(agent.obs_norm(self.next_obs[steps].flatten(0, 1)))
         self.log_prob[steps] = log_prob.view(-1, self.args.num_envs)
         self.value[steps] = value.view(-1, self.args.num_envs)
         self.next_value[steps] = next_value.view(-1, self.args.num_envs)
@@ -381,7 +380,7 @@ TOOLS = {  # what check, load and the other tools can't work out; training reads
     "return_normalizer": lambda agent: agent.return_norm,
     "sample": lambda agent, obs: agent.explore(obs),
     "log_prob": lambda agent, obs, action: agent.score(obs, action)[0],
-    "value": lambda agent, obs: agent.value(obs),
+    "value": lambda agent, obs: agent.critic(obs),
 }
 
 
@@ -452,7 +451,7 @@ class Envs:
         if not isinstance(final, np.ndarray) or final.dtype != object:
             return None if final is None else self.flat(space, final)
         rows = [i for i, x in enumerate(final) if x is not None]  # Gymnasium's own list just those
-        batch = gym.vector.utils.create_empty_array(space, len(rows))
+        batch: Any = gym.vector.utils.create_empty_array(space, len(rows))
         obs = obs.clone()
         obs[rows] = self.flat(space, gym.vector.utils.concatenate(space, final[rows], batch))
         return obs
@@ -478,7 +477,7 @@ class Envs:
     def flat(self, space: Any, x: Any) -> Tensor:
         """A batch of observations as [N, O], with what only the critic may see at the end."""
         if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-            keys = range(len(space)) if isinstance(space, gym.spaces.Tuple) else sorted(space, key=_is_privileged)
+            keys: Any = range(len(space)) if isinstance(space, gym.spaces.Tuple) else sorted(space, key=_is_privileged)
             return torch.cat([self.flat(space[key], x[key]) for key in keys], dim=1)
         x = _as_tensor(x).to(self.device)
         if isinstance(space, gym.spaces.Discrete):
@@ -676,7 +675,7 @@ def _trace_whole(fn: Callable, backend: Callable) -> Callable:
         finally:
             set_eval_frame(previous)
 
-    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+    set_eval_frame: Any = torch._C._dynamo.eval_frame.set_eval_frame
     dynamo.callback = trace
     return call if inspect.ismethod(fn) else dynamo(fn)
 

@@ -653,7 +653,7 @@ def _trace_whole(fn: Callable, backend: Callable) -> Callable:
         finally:
             set_eval_frame(previous)
 
-    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+    set_eval_frame: Any = torch._C._dynamo.eval_frame.set_eval_frame
     dynamo.callback = trace
     return call if inspect.ismethod(fn) else dynamo(fn)
 

@@ -514,7 +514,7 @@ def _trace_whole(fn: Callable, backend: Callable) -> Callable:
         finally:
             set_eval_frame(previous)
 
-    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+    set_eval_frame: Any = torch._C._dynamo.eval_frame.set_eval_frame
     dynamo.callback = trace
     return call if inspect.ismethod(fn) else dynamo(fn)
 
@@ -725,7 +725,7 @@ def _training_env(args: Args) -> gym.Env:
     env = _unseeding(make_env)(args)
     if type(env) is not _Adapter:
         env = _Adapter(env)
-    env.reset = _unseeding(env.reset)
+    env.reset = _unseeding(env.reset)  # type: ignore[method-assign]
     return env
 
 

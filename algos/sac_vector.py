@@ -394,7 +394,7 @@ class Envs:
         if not isinstance(final, np.ndarray) or final.dtype != object:
             return None if final is None else self.flat(space, final)
         rows = [i for i, x in enumerate(final) if x is not None]  # Gymnasium's own list just those
-        batch = gym.vector.utils.create_empty_array(space, len(rows))
+        batch: Any = gym.vector.utils.create_empty_array(space, len(rows))
         obs = obs.clone()
         obs[rows] = self.flat(space, gym.vector.utils.concatenate(space, final[rows], batch))
         return obs
@@ -420,7 +420,7 @@ class Envs:
     def flat(self, space: Any, x: Any) -> Tensor:
         """A batch of observations as [N, O], with what only the critic may see at the end."""
         if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-            keys = range(len(space)) if isinstance(space, gym.spaces.Tuple) else sorted(space, key=_is_privileged)
+            keys: Any = range(len(space)) if isinstance(space, gym.spaces.Tuple) else sorted(space, key=_is_privileged)
             return torch.cat([self.flat(space[key], x[key]) for key in keys], dim=1)
         x = _as_tensor(x).to(self.device)
         if isinstance(space, gym.spaces.Discrete):
@@ -647,7 +647,7 @@ def _trace_whole(fn: Callable, backend: Callable) -> Callable:
         finally:
             set_eval_frame(previous)
 
-    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+    set_eval_frame: Any = torch._C._dynamo.eval_frame.set_eval_frame
     dynamo.callback = trace
     return call if inspect.ismethod(fn) else dynamo(fn)
 

@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_HIGHEST = np.array([1, 1, 8], np.float32)  # the angle's cosine and sine, and the speed
+
 
 class Pendulums(gym.vector.VectorEnv):
     """All episodes last 200 steps, so all reset together, on the step that ends them."""
 
     metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
-    single_observation_space = gym.spaces.Box(np.float32([-1, -1, -8]), np.float32([1, 1, 8]))
+    single_observation_space = gym.spaces.Box(-_HIGHEST, _HIGHEST)
     single_action_space = gym.spaces.Box(-2, 2, (1,))
 
     def __init__(self, num_envs: int, g: float = 10.0, device: str | None = None) -> None:

@@ -16,7 +16,7 @@ class EnvPool(gym.vector.VectorEnv):
     def __init__(self, num_envs: int, task: str, num_threads: int = 1, **settings: Any) -> None:
         """`settings` go to envpool.make."""
         self.num_envs = num_envs
-        self.settings = {"task_id": task, "num_envs": num_envs, "num_threads": num_threads} | settings
+        self.settings: dict[str, Any] = {"task_id": task, "num_envs": num_envs, "num_threads": num_threads} | settings
         spec = envpool.make_spec(task, **settings)
         self.single_observation_space = spec.gymnasium_observation_space
         self.single_action_space = spec.gymnasium_action_space
