@@ -3,11 +3,9 @@
 import contextlib
 import dataclasses
 import json
-import random
 import shlex
 import sys
 import warnings
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -18,9 +16,9 @@ import tyro
 from gymnasium.error import DependencyNotInstalled
 from tqdm import tqdm
 
-from . import logs, runs, scripts
+from . import loading, logs, playing, processes, runs, tracking
+from .errors import USER_ERRORS, UserError
 from .policy import Policy
-from .scripts import UserError
 
 
 @dataclasses.dataclass
@@ -38,6 +36,7 @@ class Options:
     env_kwargs: str = "{}"  # JSON, added to the run's own
     max_steps: int | None = None  # where an episode is cut off; the run's --eval-max-steps by default, or 10,000
     jobs: int = 0  # processes; 0 is one per core
+    track: bool = False  # as --snapshots, and send each run's curve to wandb, in that run's group
 
 
 class SavedRun:
@@ -58,64 +57,15 @@ class SavedRun:
         return [total for total, _ in play(self.policy, episodes, video)]
 
 
-@dataclasses.dataclass
-class _Episode:
-    total: float = 0.0
-    info: dict[str, Any] = dataclasses.field(default_factory=dict)  # the last
-    judged: bool = False  # whether any info said if it had succeeded
-    succeeded: bool = False  # at its last step
-    ever_succeeded: bool = False
-    cut: bool = True
-
-
 def play(policy: Policy, episodes: int, video: Path | None = None) -> list[tuple[float, dict[str, Any]]]:
     """Each episode's return and last info, on the seeds of a run's own evaluation."""
     max_steps = getattr(policy.run.args, "eval_max_steps", 10_000)
-    return [(episode.total, episode.info) for episode in _episodes(policy, episodes, max_steps, video)]
-
-
-def _episodes(policy: Policy, count: int, max_steps: int, video: Path | None) -> Iterator[_Episode]:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        for seed in (random.seed, np.random.seed, torch.manual_seed):
-            seed(0)
-        env = stack.enter_context(policy.make_agent_env(**{"render_mode": "rgb_array"} if video else {}))
-        film = stack.enter_context(_writer(video, env)) if video else None
-        for i in range(count):
-            yield _episode(policy, env, 1_000_000 + i, max_steps, None if i else film)
-
-
-def _episode(policy: Policy, env: Any, seed: int, max_steps: int, film: Any) -> _Episode:
-    episode = _Episode()
-    policy.reset()
-    obs, _ = env.reset(seed=seed)
-    for _ in range(max_steps):
-        obs, reward, terminated, truncated, episode.info = env.step(policy.act(np.asarray(obs)[None])[0])
-        episode.total += np.asarray(reward).item()
-        success = episode.info.get("is_success", episode.info.get("success"))
-        episode.judged |= success is not None
-        episode.succeeded = bool(success)
-        episode.ever_succeeded |= episode.succeeded
-        if film:
-            film.append_data(np.asarray(env.render()))
-        if terminated or truncated:
-            episode.cut = False
-            break
-    recorded = episode.info.get("episode")
-    if isinstance(recorded, dict) and "r" in recorded:  # before any reward wrapper
-        episode.total = np.asarray(recorded["r"]).item()
-    return episode
-
-
-def _writer(folder: Path, env: Any) -> Any:
-    scripts.need("Filming", "imageio")
-    import imageio
-
-    folder.mkdir(parents=True, exist_ok=True)
-    fps = env.metadata.get("render_fps", 30)
-    return imageio.get_writer(folder.resolve() / "rl-video-episode-0.mp4", fps=fps, macro_block_size=2)
+    played = list(playing.episodes(policy, episodes, max_steps, video))
+    if cut := sum(episode.cut for episode in played):
+        warnings.warn(
+            f"{cut} episodes were cut off at {max_steps:,} steps. `evaluate --max-steps` goes on.", stacklevel=2
+        )
+    return [(episode.total, episode.info) for episode in played]
 
 
 @dataclasses.dataclass
@@ -154,17 +104,13 @@ def _prefix(options: Options) -> str:
 
 def _jobs(options: Options, folder: Path) -> tuple[list[_Job], int]:
     """What is to be played of this run, and how many steps are done already."""
-    config = scripts.read_config(folder)
+    config = logs.read_config(folder)
     episodes = options.episodes or config.get("eval_episodes") or 20
     max_steps = options.max_steps or config.get("eval_max_steps", 10_000)
     steps = runs.saved_steps(folder) if options.snapshots else [runs.choose(folder, options.step)[0]]
     jobs = [_Job(options, folder, step, episodes, max_steps, _prefix(options)) for step in steps]
     if not options.snapshots:
         return jobs, 0
-    if not runs.snapshots(folder):
-        print(
-            f"{folder} has only its last weights. For a curve, give a mini --save-every, or a full script --eval-every."
-        )
     kept = logs.evaluations(folder, f"{_prefix(options)}/return_mean")
     todo = [job for job in jobs if not job.method.items() <= kept.get(job.step, {}).items()]
     if todo:
@@ -182,31 +128,22 @@ def _run(job: _Job) -> tuple[dict[str, float] | str, list[str]]:
         try:
             changes = (job.step, options.env_id, _env_kwargs(options))
             policy = Policy(job.folder, options.sample, options.epsilon, options.device, options.script, *changes)
-            played = _episodes(policy, job.episodes, job.max_steps, options.video)
+            played = playing.episodes(policy, job.episodes, job.max_steps, options.video)
             bar = tqdm(played, total=job.episodes, unit=" episodes", leave=False, disable=None if job.alone else True)
-            outcome: dict[str, float] | str = _summary(list(bar))
+            outcome: dict[str, float] | str = playing.summary(list(bar))
         except DependencyNotInstalled as error:
             outcome = f"Can't film: {error}. Or run pip install 'briskrl[video]'."
-        except tuple(scripts.USER_ERRORS) as error:
+        except tuple(USER_ERRORS) as error:
             outcome = str(error)
     notes = [str(warning.message) for warning in caught]
     return outcome, [note for note in notes if "policy.make_env()" not in note]  # which is the env that it played
-
-
-def _summary(episodes: list[_Episode]) -> dict[str, float]:
-    returns = [episode.total for episode in episodes]
-    summary = {"return_mean": np.mean(returns), "return_std": np.std(returns)}
-    if any(episode.judged for episode in episodes):
-        summary["success_rate"] = np.mean([episode.succeeded for episode in episodes])
-        summary["ever_success_rate"] = np.mean([episode.ever_succeeded for episode in episodes])
-    return {name: float(x) for name, x in summary.items()} | {"cut": sum(episode.cut for episode in episodes)}
 
 
 def _line(job: _Job, summary: dict[str, float]) -> str:
     options = job.options
     kind = f"epsilon {options.epsilon}" if options.epsilon else "sampled" if options.sample else "greedy"
     line = f"step {job.step}: {kind} return {summary['return_mean']:.1f} +/- {summary['return_std']:.1f}"
-    line += f", {job.episodes} episodes"
+    line += f", {summary['played']} episodes"
     if "success_rate" in summary:
         line += (
             f", success rate {summary['success_rate']:.2f} at the end, {summary['ever_success_rate']:.2f} at any step"
@@ -219,11 +156,16 @@ def _line(job: _Job, summary: dict[str, float]) -> str:
 def _keep(job: _Job, summary: dict[str, float]) -> None:
     row = {logs.STEP: job.step, logs.TIME: job.seconds, **job.method}
     row |= {f"{job.prefix}/{name}": value for name, value in summary.items()}
-    with open(job.folder / logs.EVALUATIONS, "a") as file:
-        file.write(json.dumps(row) + "\n")
+    path = job.folder / logs.EVALUATIONS
+    try:
+        torn = path.exists() and path.read_bytes()[-1:] not in b"\n"
+        with open(path, "a") as file:
+            file.write("\n" * torn + json.dumps(row) + "\n")
+    except OSError as error:
+        raise UserError(f"Can't write {path} ({error.strerror}). Mend that, and run this again.") from error
 
 
-def _refuse_nonsense(options: Options, folders: list[Path]) -> None:
+def refuse_nonsense(options: Options, folders: list[Path]) -> None:
     for name, most in {"episodes": 100_000, "max_steps": 10**12, "jobs": 1024}.items():
         value = getattr(options, name)
         if not 0 <= (value or 0) <= most:
@@ -238,10 +180,19 @@ def _refuse_nonsense(options: Options, folders: list[Path]) -> None:
 
 
 def main(options: Options) -> None:
+    options = dataclasses.replace(options, snapshots=options.snapshots or options.track)
     single = (options.run / "config.json").exists()
     found = [] if single else sorted(logs.run_folders(options.run))
     folders = [options.run] if single else [folder for folder in found if ".unfinished-" not in folder.name]
-    _refuse_nonsense(options, folders)
+    refuse_nonsense(options, folders)
+    evaluate_folders(options, folders, named=not single)
+    if options.snapshots:
+        words = ["report", str(options.run), "--metric", f"{_prefix(options)}/return_mean"]
+        print(f"Next: {loading.PROGRAM} {shlex.join(words)}")
+
+
+def evaluate_folders(options: Options, folders: list[Path], named: bool = True) -> None:
+    """A run that fails doesn't stop the others."""
     jobs: list[_Job] = []
     errors = []
     done = 0
@@ -254,22 +205,24 @@ def main(options: Options) -> None:
             errors.append(str(error))
     if options.snapshots:
         print(f"{len(jobs) + done} saved steps: {done} evaluated, {len(jobs)} to go", flush=True)
-    errors += _play_all(jobs, options, named=not single)
+        if bare := [folder for folder in folders if not runs.snapshots(folder)]:
+            who = f"{len(bare)} runs have only their" if bare[1:] else f"{bare[0]} has only its"
+            print(f"{who} last weights. For a curve, give a mini --save-every, or a full script --eval-every.")
+    errors += _play_all(jobs, options, named)
+    for folder in folders if options.track else []:
+        tracking.send_evaluations(folder, f"{_prefix(options)}/return_mean")
     if errors:
         raise UserError("\n".join(dict.fromkeys(errors)))
-    if options.snapshots:
-        words = ["report", str(options.run), "--metric", f"{_prefix(options)}/return_mean"]
-        print(f"Next: {scripts.PROGRAM} {shlex.join(words)}")
 
 
 def _play_all(jobs: list[_Job], options: Options, named: bool) -> list[str]:
     """Prints each result, and keeps it if asked, as it comes. Returns the errors."""
     errors = []
     said: set[str] = set()
-    workers = min(options.jobs or (scripts.cores() if options.device == "cpu" else 1), len(jobs))
+    workers = min(options.jobs or (processes.cores() if options.device == "cpu" else 1), len(jobs))
     with contextlib.ExitStack() as stack:
         if workers > 1:
-            pool = ProcessPoolExecutor(workers)
+            pool = ProcessPoolExecutor(workers, initializer=processes.end_with_parent)
             stack.callback(pool.shutdown, cancel_futures=True)
             results = pool.map(_run, jobs)
         else:

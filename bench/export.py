@@ -1,14 +1,13 @@
 """Write a saved run's greedy policy as ONNX, normalisers and action scaling included, and check it in onnxruntime."""
 
 import dataclasses
-import inspect
 import logging
+import math
 import shutil
 import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -16,7 +15,8 @@ import torch
 import tyro
 from torch import Tensor, nn
 
-from . import scripts
+from . import extras
+from .errors import UserError
 from .policy import Policy, leaves
 
 
@@ -31,28 +31,28 @@ class Options:
 
 
 class _Graph(nn.Module):
-    """Policy in torch alone: a batch of each array of the observation, and any LSTM state, to actions and new state."""
+    """Policy in torch alone: a batch of each array of the observation, and any state, to actions and new state."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.policy, self.agent = policy, policy.run.agent
+        run = policy.run
+        self.script = run.script
+        self.agent = run.agent
         self.spaces = {name: space for name, space, _ in leaves(policy.observation_space)}
-        self.state = ["h", "c"] if hasattr(policy.run.args, "lstm_size") else []
+        self.state = run.script.state_sizes(run.args)
         self.flatteners = [_Flatten(space) for space in self.spaces.values()]
-        self.to_env, norm = _ToEnv(policy), getattr(self.agent, "obs_norm", None)
-        self.normalize = _Normalize(norm) if norm and norm.on else nn.Identity()
-        self.act = self.agent.greedy
-        if not scripts.is_mini(policy.run.module):  # `greedy` goes through NumPy: take its torch part
-            with mock.patch.object(policy.run.module, "on_host", lambda fn, device: fn):
-                self.act = self.agent.greedy()
+        self.to_env = _ToEnv(policy)
+        norm = run.script.normalizer(run.agent)
+        self.normalize = _Normalize(norm) if norm else nn.Identity()
+        space = policy.outer.observation_space
+        self.shape = (gym.spaces.flatdim(space),) if run.script.batched else space.shape
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         obs = torch.cat([flatten(x) for flatten, x in zip(self.flatteners, inputs)], dim=1)
-        obs = self.normalize(obs.reshape(-1, *self.policy.outer.observation_space.shape))
-        if self.state:
-            h, c = self.agent.memory.step(obs, *inputs[-2:])
-            return self.to_env(self.agent.actor(h).mode()), h, c
-        return (self.to_env(self.act(obs)),)
+        obs = nn.functional.pad(obs, (0, math.prod(self.shape) - obs.shape[1]))  # what only a critic sees
+        obs = self.normalize(obs.reshape(-1, *self.shape))
+        x, state = self.script.remember(self.agent, obs, list(inputs[len(self.flatteners) :]))
+        return self.to_env(self.script.head(self.agent, x)), *state
 
 
 class _Flatten:
@@ -73,23 +73,14 @@ class _Flatten:
 class _Normalize(nn.Module):
     def __init__(self, norm: Any) -> None:
         super().__init__()
-        mean = torch.tensor(norm.mean)  # float64, kept as two float32 parts: it may be far larger than the std
+        mean = torch.as_tensor(
+            norm.mean
+        ).clone()  # float64, kept as two float32 parts: it may be far larger than the std
         self.mean, self.rest = nn.Buffer(mean.float()), nn.Buffer((mean - mean.float()).float())
-        self.std = nn.Buffer(torch.tensor(norm.std()).float())
+        self.std = nn.Buffer(torch.as_tensor(norm.std()).float())
 
     def forward(self, obs: Tensor) -> Tensor:
         return ((obs - self.mean - self.rest) / self.std).clamp(-10, 10)
-
-
-def _units(env: Any) -> dict[str, Any]:
-    """The names of the wrapper that scales the actions: a mini's function, or a full script's Adapter."""
-    while isinstance(env, gym.Wrapper):
-        function = getattr(env, "func", None)
-        names = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else vars(env)
-        if "radius" in names:
-            return dict(names)
-        env = env.env
-    return {}
 
 
 class _ToEnv(nn.Module):
@@ -97,8 +88,7 @@ class _ToEnv(nn.Module):
         super().__init__()
         self.space: Any = policy.action_space
         if isinstance(self.space, gym.spaces.Box):
-            units = _units(policy.outer)
-            values = (units.get("centre", 0), units.get("radius", 1), self.space.low, self.space.high)
+            values = (*policy.run.script.action_units(policy.run.args, self.space), self.space.low, self.space.high)
             self.centre, self.radius, self.low, self.high = (nn.Buffer(torch.tensor(x).float()) for x in values)
 
     def forward(self, action: Tensor) -> Tensor:
@@ -115,13 +105,13 @@ def _arrays(policy: Policy, obs: Any) -> dict[str, np.ndarray]:
     return {name: x.astype(np.float32) if x.dtype.kind == "f" else x for name, x in parts.items()}
 
 
-def _write(policy: Policy, path: Path, opset: int | None) -> list[str]:
+def _write(policy: Policy, path: Path, opset: int | None) -> dict[str, int]:
     graph = _Graph(policy).eval()
     examples = [torch.from_numpy(x.repeat(2, 0)) for x in _arrays(policy, policy.observation_space.sample()).values()]
-    examples += [torch.zeros(2, policy.run.args.lstm_size) for _ in graph.state]
+    examples += [torch.zeros(2, size) for size in graph.state.values()]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the torchvision ops that it can't find
     logging.getLogger("onnxscript").setLevel(logging.CRITICAL)  # _require_opset says it in a line
-    with warnings.catch_warnings(), mock.patch.object(getattr(graph.agent, "obs_norm", mock.Mock()), "on", False):
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(
             graph,
@@ -139,10 +129,10 @@ def _write(policy: Policy, path: Path, opset: int | None) -> list[str]:
 
 def _require_plain_wrappers(policy: Policy) -> None:
     """The file flattens the env's own observation, so that must be what the agent takes."""
-    spaces = [space for _, space, _ in leaves(policy.observation_space)]
+    spaces = [space for _, space, _ in leaves(policy._layers.critic_space)]
     arrays = all(space.shape is not None for space in spaces)
     if not arrays or sum(map(gym.spaces.flatdim, spaces)) != gym.spaces.flatdim(policy.outer.observation_space):
-        raise scripts.UserError(
+        raise UserError(
             "make_env changes the observations, and the file can't hold its wrappers. Move that into Agent, "
             "or register the wrapped env under its own id."
         )
@@ -154,48 +144,50 @@ def _require_opset(path: Path, opset: int | None) -> None:
 
     (written,) = [entry.version for entry in onnx.load(path).opset_import if not entry.domain]
     if opset not in (None, written):
-        raise scripts.UserError(f"torch can't write this policy in opset {opset}. Try --opset {written}.")
+        raise UserError(f"torch can't write this policy in opset {opset}. Try --opset {written}.")
 
 
-def _verify(policy: Policy, path: Path, state_names: list[str], steps: int) -> None:
+def _verify(policy: Policy, path: Path, state_sizes: dict[str, int], steps: int) -> None:
     import onnxruntime
 
     try:
         session = onnxruntime.InferenceSession(path)
     except Exception as error:  # onnxruntime's errors share no base of their own
         cause = " ".join(str(error).split())[:200]
-        raise scripts.UserError(f"onnxruntime can't run the file ({cause}). Try another --opset.") from error
+        raise UserError(f"onnxruntime can't run the file ({cause}). Try another --opset.") from error
     space, over = policy.action_space, True
     span = np.clip(space.high.astype(float) - space.low, 0, 1e18) if isinstance(space, gym.spaces.Box) else 0
-    with policy.make_env() as env:
+    with policy._new_layers().single_env() as env:
         for step in range(steps):
             if over:
                 policy.reset()
                 obs = env.reset(seed=step)[0]
-                state = {name: np.zeros((1, policy.run.args.lstm_size), np.float32) for name in state_names}
+                state = {name: np.zeros((1, size), np.float32) for name, size in state_sizes.items()}
             action, *new_state = session.run(None, _arrays(policy, obs) | state)
-            wanted, state = policy(obs), dict(zip(state_names, new_state))
+            wanted, state = policy(obs), dict(zip(state_sizes, new_state))
             if not np.all(abs(action[0] - wanted) <= 1e-4 * np.where(span < 1e18, span, 1 + np.abs(wanted))):
                 problem = f"At step {step} the ONNX file acts {action[0]}, and the policy {wanted}. Nothing was written"
-                raise scripts.UserError(f"{problem}. Move what make_env does to observations or actions into Agent.")
+                raise UserError(f"{problem}. Move make_env's changes into Agent, or bring TOOLS up to date.")
             obs, _, terminated, truncated, _ = env.step(wanted)
             over = terminated or truncated
 
 
 def main(options: Options) -> None:
-    scripts.need("`export`", "onnx", "onnxscript", "onnxruntime")
+    extras.need("`export`", "onnx", "onnxscript", "onnxruntime")
     if options.steps < 1 or options.out.is_dir():
-        raise scripts.UserError("--out must name a file, and --steps must be at least 1.")
+        raise UserError("--out must name a file, and --steps must be at least 1.")
     policy = Policy(options.run, script=options.script, step=options.step)
     _require_plain_wrappers(policy)
     with tempfile.TemporaryDirectory() as folder:
         try:
-            state_names = _write(policy, path := Path(folder, "policy.onnx"), options.opset)
+            state_sizes = _write(policy, path := Path(folder, "policy.onnx"), options.opset)
         except torch.onnx.OnnxExporterError as error:
+            if isinstance(error.__cause__, UserError):
+                raise error.__cause__ from None
             cause = str(error.__cause__ or error).strip().splitlines()[0]
-            raise scripts.UserError(f"torch can't export this policy: {cause}\nKeep acting in plain torch.") from error
+            raise UserError(f"torch can't export this policy: {cause}\nKeep acting in plain torch.") from error
         _require_opset(path, options.opset)
-        _verify(policy, path, state_names, options.steps)
+        _verify(policy, path, state_sizes, options.steps)
         options.out.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, options.out)
     print(f"Wrote {options.out}, from step {policy.run.step}.")

@@ -1,20 +1,31 @@
 """Find run folders, and read chosen columns of their logs."""
 
 import array
+import contextlib
 import dataclasses
 import json
 import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from .scripts import UserError
+from .errors import UserError
 
 EVALUATIONS = "evaluations.jsonl"  # where `evaluate --snapshots` keeps its results
+LABEL = "label.txt"
 STEP = "global_step"
 TIME = "charts/wall_time"
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        return config | {"env_id": config["env_id"]}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{folder} is no run: it has no readable config.json. Give a run's own folder.") from error
 
 
 def run_folders(path: Path) -> set[Path]:
@@ -81,22 +92,32 @@ def _parse(line: str) -> dict:
         return {}
 
 
+def _kept_rows(folder: Path) -> list[dict]:
+    """A torn row is passed over, so that its step is played again."""
+    path = folder / EVALUATIONS
+    rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with contextlib.suppress(ValueError, TypeError):
+            rows.append(dict(json.loads(line)))
+    return rows
+
+
 def evaluations(folder: Path, metric: str) -> dict[int, dict]:
     """The kept evaluations that have this metric, by step. A later one replaces an earlier."""
-    path = folder / EVALUATIONS
-    lines = path.read_text("utf-8-sig").splitlines(keepends=True) if path.exists() else []
-    try:
-        rows = [_parse(line) for line in lines if not line.isspace()]
-        return {row[STEP]: row for row in rows if metric in row}
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged. Delete it, and evaluate again.") from error
+    return {row[STEP]: row for row in _kept_rows(folder) if row.keys() >= {metric, STEP, TIME}}
+
+
+def label(folder: Path) -> str | None:
+    """What a study calls this run's method."""
+    path = folder / LABEL
+    return path.read_text("utf-8") if path.exists() else None
 
 
 def metric_names(folder: Path) -> list[str]:
     """All that the run has logged or kept."""
-    names: set[str] = set()
-    for path in (folder / "metrics.jsonl", folder / EVALUATIONS):
-        with open(path if path.exists() else os.devnull, encoding="utf-8-sig") as file:
-            for line in filter(str.strip, file):
-                names.update(name for name in _parse(line) if "/" in name)
-    return sorted(names)
+    names = {name for row in _kept_rows(folder) for name in row}
+    path = folder / "metrics.jsonl"
+    with open(path if path.exists() else os.devnull, encoding="utf-8-sig") as file:
+        for line in filter(str.strip, file):
+            names.update(_parse(line))
+    return sorted(name for name in names if "/" in name)

@@ -8,7 +8,16 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from .scripts import UserError
+from .errors import UserError
+
+
+def leaves(space: Any, value: Any = None, name: str = "obs") -> Iterator[tuple[str, Any, Any]]:
+    """The name, space and value of each array in a nested observation, in the order that Gymnasium flattens them."""
+    if not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        yield name, space, value
+        return
+    for key, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
+        yield from leaves(part, None if value is None else value[key], f"{name}.{key}")
 
 
 def split(space: gym.Space, obs: Any) -> tuple[list[Any], bool]:

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from . import scripts
+from . import loading
 
 Row = dict[str, Any]
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
@@ -38,7 +38,7 @@ def escaped(text: str) -> str:
 def rounded(value: Any) -> Any:
     """Measurements to five digits. Settings stay exact, since runs are told apart by them."""
     if isinstance(value, dict):
-        return {key: x if key == "settings" else rounded(x) for key, x in value.items()}
+        return {key: x if key in ("settings", "modules") else rounded(x) for key, x in value.items()}
     if isinstance(value, list | tuple):
         return [rounded(x) for x in value]
     return float(f"{value:.5g}") if isinstance(value, float) else value
@@ -52,13 +52,17 @@ def _columns(rows: list[Row]) -> list[str]:
 def table(rows: list[Row]) -> str:
     """Markdown, aligned for a terminal."""
     columns = _columns(rows)
-    lines = [columns] + [[escaped(cell(row.get(column))) for column in columns] for row in rows]
-    widths = [max(len(line[i]) for line in lines) for i in range(len(columns))]
-    lines.insert(1, ["-" * width for width in widths])
+    return aligned([columns] + [[escaped(cell(row.get(column))) for column in columns] for row in rows])
+
+
+def aligned(lines: list[list[str]]) -> str:
+    """A table of cells that are Markdown already, the first line being its head."""
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    lines = [lines[0], ["-" * width for width in widths], *lines[1:]]
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
 
 
-def _latex_text(text: str) -> str:
+def latex_text(text: str) -> str:
     text = " ".join(text.splitlines()).translate(str.maketrans(_LATEX))
     return re.sub(r"(?<!\S)-(?=\d)", "$-$", text)  # a minus, not a hyphen
 
@@ -68,7 +72,12 @@ def latex(rows: list[Row], notes: list[str]) -> str:
     columns = [column for column in _columns(rows) if any(row.get(column) is not None for row in rows)]
     sides = "".join("l" if column in ("env", "setting") else "r" for column in columns)
     cells = [columns] + [[cell(row.get(column)) for column in columns] for row in rows]
-    head, *body = [" & ".join(map(_latex_text, line)) + r" \\" for line in cells]
+    return booktabs([list(map(latex_text, line)) for line in cells], sides, notes)
+
+
+def booktabs(cells: list[list[str]], sides: str, notes: list[str]) -> str:
+    """A table of cells that are LaTeX already."""
+    head, *body = [" & ".join(line) + r" \\" for line in cells]
     comments = ["% " + " ".join(note.splitlines()) for note in [r"Needs \usepackage{booktabs}.", *notes]]
     lines = [rf"\begin{{tabular}}{{{sides}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
     return "\n".join(comments + lines) + "\n"
@@ -84,13 +93,13 @@ def machine(device: str) -> Row:
 
         info["gpu"] = torch.cuda.get_device_name(device)
     wanted = {"torch", "gymnasium", "numpy", "mujoco", "ale-py", "stable-baselines3", "sb3-contrib", "sbx-rl", "jax"}
-    wanted.add("rltools")
+    wanted |= {"rltools", "rsl-rl-lib", "envpool", "playground"}
     found = {(d.name or "").replace("_", "-"): d.version for d in importlib.metadata.distributions()}
     return info | {"python": platform.python_version()} | {k: found[k] for k in sorted(wanted & found.keys())}
 
 
 def write_json(path: Path, device: str, **results: Any) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    record = {"command": shlex.join([scripts.PROGRAM, *sys.argv[1:]]), "machine": machine(device), **results}
+    record = {"command": shlex.join([loading.PROGRAM, *sys.argv[1:]]), "machine": machine(device), **results}
     path.write_text(json.dumps(rounded(record)) + "\n")
     print(f"Wrote {path}")

@@ -1,46 +1,32 @@
 """A saved run's policy, from the env's raw observations to actions for its step."""
 
+import functools
 import inspect
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
 
-from . import observations, runs, scripts, values
-from .scripts import UserError
+from . import observations, runs, values
+from .errors import UserError
+from .observations import leaves as leaves
+from .vector_wrappers import VectorLayers
 from .wrappers import Layers
 
 
-def leaves(space: Any, value: Any = None, name: str = "obs") -> Iterator[tuple[str, Any, Any]]:
-    """The name, space and value of each array in a nested observation, in the order that Gymnasium flattens them."""
-    if not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        yield name, space, value
-        return
-    for key, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
-        yield from leaves(part, None if value is None else value[key], f"{name}.{key}")
-
-
 class _Episode:
-    """A full script's greedy policy for one episode, and an LSTM's memory of it."""
+    """What a policy with memory remembers."""
 
     def __init__(self, run: runs.OpenRun) -> None:
-        self.memory: list[Tensor] = []  # h and c, [N, H] each; the script's own list
+        sizes = run.script.state_sizes(run.args).values()
+        self.memory = [torch.zeros(1, size, device=run.args.device) for size in sizes]  # [N, size] each
         self.rows = 0  # N, once it has acted
-        self.greedy: Callable | None = None
-        if scripts.is_mini(run.module):
-            return
-        with mock.patch.object(run.module, "on_host", wraps=run.module.on_host) as on_host:
-            self.greedy = run.agent.greedy()
-        if hasattr(run.args, "lstm_size"):
-            step, _ = on_host.call_args.args
-            (self.memory,) = [x for x in inspect.getclosurevars(step).nonlocals.values() if isinstance(x, list)]
 
     def fit(self, rows: int) -> None:
         if self.memory and not self.rows:
@@ -48,6 +34,18 @@ class _Episode:
             self.rows = rows
         elif self.memory and rows != self.rows:
             raise UserError(f"The LSTM remembers {self.rows} envs, and got {rows}. Call reset() to change that.")
+
+    def forget(self, envs: np.ndarray) -> None:
+        """`envs` are indices, or a mask. Zeros and ones with a repeat, one for each env, can only be a mask."""
+        binary = envs.shape == (self.rows,) and np.isin(envs, (0, 1)).all()
+        if binary and (envs.dtype.kind == "f" or len({*envs}) < len(envs)):
+            envs = envs.astype(bool)
+        keep = np.ones((self.rows, 1), np.float32)
+        try:
+            keep[envs if envs.size else []] = 0
+        except IndexError as error:
+            raise UserError(f"The LSTM remembers {self.rows} envs. Give indices or a mask of those.") from error
+        self.memory[:] = [x * x.new_tensor(keep) for x in self.memory]
 
 
 class Policy:
@@ -74,19 +72,20 @@ class Policy:
             warnings.warn(
                 "NormalizeObservation's statistics weren't saved, so this policy acts otherwise.", stacklevel=3
             )
-        elif self.wrappers and "atari" not in scripts.algorithm(self.run.module):
+        elif self.wrappers and "atari" not in self.run.script.algorithm:
             warnings.warn(f"This policy expects {self.wrappers} on its env. Use policy.make_env().", stacklevel=3)
 
     def _adopt(self, run: runs.OpenRun, sample: bool, epsilon: float) -> None:
         self.run = run
         self.sample = sample
         self.epsilon = epsilon
-        self._layers = Layers(run)
+        self._new_layers: Any = functools.partial(VectorLayers if run.script.batched else Layers, run)
+        self._layers = self._new_layers()
         self._layers.cut_off()
         self.outer = self._layers.outer
         self.wrappers = self._layers.left
-        self.observation_space = self._layers.env.observation_space
-        self.action_space = self._layers.env.action_space
+        self.observation_space = self._layers.observation_space
+        self.action_space = self._layers.action_space
         self._lock = threading.RLock()  # the wrappers hold one observation at a time
         self._threads = threading.local()
         self.reset()
@@ -102,12 +101,15 @@ class Policy:
         self._episode.memory[:], self._episode.rows = memory
 
     def make_env(self, **kwargs: Any) -> Any:
-        """A new env of the kind that this policy acts in. kwargs, such as render_mode, go to gym.make."""
-        return Layers(self.run, **kwargs).bare_env()
+        """A new env of the kind that this policy acts in. kwargs, such as render_mode, go to gym.make.
+
+        A vector script's is a vector env, of `num_envs` or else of one.
+        """
+        return self._new_layers(**kwargs).bare_env()
 
     def make_agent_env(self, **kwargs: Any) -> Any:
         """The script's own env, with all its wrappers: the one that `act` acts in."""
-        return Layers(self.run, **kwargs).outer
+        return self._new_layers(**kwargs).outer
 
     def reset(self, envs: Any = None) -> None:
         """Forget the episode, as an LSTM must before each one. `envs`, indices or a mask, picks rows of a batch."""
@@ -115,12 +117,7 @@ class Policy:
             if envs is None:
                 self._latest = self._threads.episode = _Episode(self.run)
             elif self._episode.rows:
-                keep = np.ones((self._episode.rows, 1), np.float32)
-                try:
-                    keep[np.asarray(envs) if np.size(envs) else []] = 0
-                except IndexError as error:
-                    raise UserError(f"The LSTM remembers {len(keep)} envs. Give indices or a mask of those.") from error
-                self._episode.memory[:] = [x * x.new_tensor(keep) for x in self._episode.memory]
+                self._episode.forget(np.asarray(envs))
 
     @property
     def _episode(self) -> _Episode:
@@ -133,62 +130,55 @@ class Policy:
 
     def __call__(self, obs: Any) -> Any:
         with self._lock:
-            agent_obs, batched = self._from_env(obs)
+            agent_obs, batched = self._from_env(obs, self.observation_space)
             actions = [self._layers.to_env(action) for action in self.act(agent_obs)]
         return np.array(actions) if batched else actions[0]
 
-    def _from_env(self, obs: Any) -> tuple[np.ndarray, bool]:
+    def _from_env(self, obs: Any, space: gym.Space) -> tuple[np.ndarray, bool]:
         """The agent's observations [N, ...], and whether obs was a batch."""
+        self._layers.require_independent()
         try:
-            singles, batched = observations.split(self.observation_space, obs)
+            singles, batched = observations.split(space, obs)
         except UserError as error:
             hint = " Take observations from policy.make_env()." if self.wrappers else ""
             raise UserError(f"{error}{hint}") from None
         return np.stack([self._layers.from_env(single) for single in singles]), batched
 
-    def _as_input(self, obs: np.ndarray) -> np.ndarray:
-        return obs if "frame_stack" in vars(self.run.args) else obs.astype(np.float32)
-
     def _as_tensor(self, obs: np.ndarray) -> Tensor:
-        norm = getattr(self.run.agent, "obs_norm", None)
-        obs = self._as_input(obs)
-        return torch.as_tensor(norm.scale(obs) if norm else obs, device=self.run.args.device)
+        pixels = obs.ndim > 2 and self.outer.observation_space.dtype == np.uint8
+        return torch.tensor(obs, dtype=None if pixels else torch.float32, device=self.run.args.device)
 
     @torch.no_grad()
     def act(self, obs: np.ndarray) -> np.ndarray:
         """The agent's own actions [N, ...] for its own observations [N, ...]: those outside all the wrappers."""
-        args = self.run.args
+        script = self.run.script
+        by_epsilon = self.sample and "epsilon" in script.declared  # as DQN samples
         with self._lock:
             episode = self._episode
             episode.fit(len(obs))
-            if self.sample and not hasattr(args, "end_e"):
-                actions = self._explore(self._as_tensor(obs), episode).cpu().numpy()
-            elif episode.greedy:
-                actions = episode.greedy(self._as_input(obs))
-            else:
-                actions = self.run.agent.greedy(self._as_tensor(obs)).cpu().numpy()
-        if epsilon := self.epsilon or (self.sample and getattr(args, "end_e", 0)):  # DQN samples by its last epsilon
+            x = self._as_tensor(obs)
+            actions = script.act(self.run.agent, x, episode.memory, self.sample and not by_epsilon).cpu().numpy()
+        if epsilon := self.epsilon or (by_epsilon and script.ask("epsilon", self.run.args)):
             for i in np.flatnonzero(np.random.random(len(obs)) < epsilon):
                 actions[i] = self._random_action()
         return actions
 
-    def _explore(self, obs: Tensor, episode: _Episode) -> Tensor:
-        agent = self.run.agent
-        if not hasattr(self.run.args, "num_steps"):
-            return agent.explore(obs)
-        if scripts.is_mini(self.run.module):
-            return agent.greedy(obs, agent.noise(len(obs)))
-        noise = agent.actor.noise(1, len(obs), self.run.args.device)[0]
-        out = agent.explore(obs, noise, *episode.memory)
-        if episode.memory:
-            episode.memory[:] = out[1:3]
-        return out[0] if isinstance(out, tuple) else out
-
     def _random_action(self) -> Any:
         space = self.outer.action_space
         if isinstance(space, gym.spaces.Box):
-            return np.random.uniform(-1, 1, space.shape)
+            return np.random.uniform(*self._action_range, space.shape)
         return np.random.randint(space.n if isinstance(space, gym.spaces.Discrete) else space.nvec)
+
+    @functools.cached_property
+    def _action_range(self) -> tuple[Any, Any]:
+        """The env's bounds in the agent's units, or else -1 and 1."""
+        box = self.action_space
+        if not isinstance(box, gym.spaces.Box) or box.low.size != np.prod(self.outer.action_space.shape):
+            return -1, 1
+        centre, radius = self.run.script.action_units(self.run.args, box)
+        bounds = np.array([box.low, box.high], float)
+        low, high = ((bounds - centre) / np.where(radius, radius, 1)).reshape(2, -1)
+        return np.where(low < -1e15, -1, low), np.where(high > 1e15, 1, high)
 
     def probabilities(self, obs: Any) -> np.ndarray:
         """PPO with Discrete actions: the chance of each, from the space's first."""
@@ -201,13 +191,16 @@ class Policy:
     def q_values(self, obs: Any, action: Any = None) -> np.ndarray:
         """DQN: each action's value. SAC and TD3: each critic's value of `action`, or else of the policy's own."""
 
-        def compute(x: Tensor) -> Tensor:
-            if not hasattr(self.run.agent, "critics"):
-                return values.discrete_q_values(self.run, x, self.outer.action_space.n)
-            own = self.act(x.cpu().numpy()) if action is None else self._from_env_actions(action, len(x))
-            return values.critics_q_values(self.run, x, x.new_tensor(own))
+        takes_action = isinstance(self.outer.action_space, gym.spaces.Box)
 
-        if action is not None and not hasattr(self.run.agent, "critics"):
+        def compute(x: Tensor) -> Tensor:
+            if not takes_action:
+                return values.discrete_q_values(self.run, x, self.outer.action_space.n)
+            if action is None:
+                return values.critics_q_values(self.run, x, self.run.script.head(self.run.agent, x))
+            return values.critics_q_values(self.run, x, x.new_tensor(self._from_env_actions(action, len(x))))
+
+        if action is not None and not takes_action:
             raise UserError("Only SAC's and TD3's q_values take an action. Drop it.")
         return self._ask("q_values", obs, compute)
 
@@ -216,14 +209,15 @@ class Policy:
         """An LSTM answers for this observation as the episode's next, and doesn't remember it."""
         offered = values.offered(self.run, self.outer.action_space)
         if name not in offered:
-            raise UserError(f"This policy has no {name}. It has {' and '.join(offered)}.")
+            raise UserError(f"This policy has no {name}. It has {' and '.join(offered) or 'none in its TOOLS'}.")
+        script = self.run.script
         own = getattr(self.run.agent, name, None)
+        space = self.observation_space if name == "probabilities" else self._layers.critic_space
         with self._lock:
-            agent_obs, batched = self._from_env(obs)
-            x = self._as_tensor(agent_obs)
+            agent_obs, batched = self._from_env(obs, space)
+            x = script.normalized(self.run.agent, self._as_tensor(agent_obs))
             self._episode.fit(len(x))
-            if self._episode.memory:
-                x, _ = self.run.agent.memory.step(x, *self._episode.memory)
+            x, _ = script.remember(self.run.agent, x, self._episode.memory)
             out = (own if inspect.ismethod(own) else compute)(x).cpu().numpy()
         return out if batched else out[0]
 

@@ -3,20 +3,19 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import re
-import sys
-import sysconfig
 import warnings
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from . import logs, scripts
-from .scripts import UserError
+from . import arguments, extras, loading, logs, modules, restore
+from .errors import USER_ERRORS, UserError
+from .interface import Script, describe
 
 Step = int | str | None  # a saved step, "best", or None for the last
 
@@ -40,6 +39,10 @@ class OpenRun:
     step: int
     saved: Saved
 
+    @functools.cached_property
+    def script(self) -> Script:
+        return describe(self.module)
+
     def as_saved(self) -> Saved:
         """With the weights as they are now."""
         state = {name: getattr(self.agent, name, self.agent).state_dict() for name in self.saved.state}
@@ -47,7 +50,8 @@ class OpenRun:
 
 
 def snapshots(folder: Path) -> dict[int, Path]:
-    paths = [path for path in folder.glob("snapshots/*.pt") if path.stem.isdigit()]
+    """Those that are whole."""
+    paths = [path for path in folder.glob("snapshots/*.pt") if path.stem.isdigit() and zipfile.is_zipfile(path)]
     return dict(sorted((int(path.stem), path) for path in paths))
 
 
@@ -58,10 +62,13 @@ def _last_file(folder: Path) -> Path | None:
 def saved_steps(folder: Path) -> dict[int, Path]:
     """Each step that has weights, in order, and their file."""
     steps = snapshots(folder)
-    if last := _last_file(folder):
+    last = _last_file(folder)
+    if last and steps and not zipfile.is_zipfile(last):
+        warnings.warn(f"{last} is cut off, so the latest snapshot, {max(steps)}, is the last step.", stacklevel=2)
+    elif last:
         with _as_damaged(last):
             state = torch.load(last, "cpu", weights_only=True, mmap=True)
-        steps[state.get("global_step", scripts.read_config(folder).get("total_timesteps"))] = last
+        steps[state.get("global_step", logs.read_config(folder).get("total_timesteps"))] = last
     if not steps:
         raise UserError(f"{folder} has no checkpoint.pt or weights.pt. Give a run that has saved.")
     return dict(sorted(steps.items()))
@@ -89,7 +96,7 @@ def _best(folder: Path, steps: list[int]) -> int:
     rows = logs.evaluations(folder, "eval/return_mean")
     if not rows.keys() >= set(steps):
         raise UserError(
-            f"{folder} has snapshots that aren't evaluated. Run {scripts.PROGRAM} evaluate --snapshots on it."
+            f"{folder} has snapshots that aren't evaluated. Run {loading.PROGRAM} evaluate --snapshots on it."
         )
     return max(steps, key=lambda step: (rows[step]["eval/return_mean"], step))
 
@@ -114,7 +121,7 @@ def _running(script: Path) -> Iterator[None]:
         raise UserError(f"{script} needs the module {error.name}. {mend}") from error
     except (Exception, SystemExit) as error:
         cause = " ".join(str(error).split())
-        if isinstance(error, (SystemExit, *scripts.USER_ERRORS)):
+        if isinstance(error, (SystemExit, *USER_ERRORS)):
             raise UserError(cause.removeprefix("error: ")) from error
         mend = "If it is cut off, restore it, or name another with --script."
         raise UserError(f"{script} can't build the agent ({type(error).__name__}: {cause}). {mend}") from error
@@ -133,27 +140,25 @@ def open_run(
     `env_kwargs` are added to the run's own, which another `env_id` drops.
     """
     folder = Path(folder)
-    config = scripts.read_config(folder)
+    config = logs.read_config(folder)
     step, path = choose(folder, step)
     with _as_damaged(path), zipfile.ZipFile(path) as archive:
         if archive.testzip():  # torch.load skips the checksums
             raise zipfile.BadZipFile
-    script = scripts.find(script) if script else _own_script(folder, config)
+    script = loading.find(script) if script else _own_script(folder, config)
     with _running(script):
-        module = scripts.load(script)
-        if scripts.is_mini(module):
-            state = torch.load(path, "cpu", weights_only=True)
-        else:
-            config = {"rescale_actions": False} | module.read_config(folder)
-            state = module.read_checkpoint(folder)
+        module = loading.load(script)
+        config, state = describe(module).read(folder, path, config)
     if env_id and env_id != config["env_id"]:
         config |= {"env_id": env_id, "env_kwargs": {}}
     if env_kwargs:
-        if "env_kwargs" not in scripts.fields(module):
+        if "env_kwargs" not in arguments.fields(module):
             raise UserError(f"{script} has no --env-kwargs. Register the env under an id, and give that.")
-        config["env_kwargs"] = config.get("env_kwargs", {}) | env_kwargs
+        config["env_kwargs"] = restore.values(module, config).get("env_kwargs", {}) | env_kwargs
+        config["env_kwargs_typed"] = repr(config["env_kwargs"])
     run = build(Saved(script, script.read_bytes(), config, state, step), device, module)
-    _warn_of_edited_modules(module, config, folder)
+    for path in modules.edited(folder, config) + modules.newer(folder, config, module):
+        warnings.warn(f"{path} has changed since {folder} trained, so its policy may act otherwise.", stacklevel=3)
     return run
 
 
@@ -161,22 +166,31 @@ def _own_script(folder: Path, config: dict[str, Any]) -> Path:
     script = folder / "script.py"
     if script.exists() and script.stat().st_size:  # a notebook's is empty
         return script.resolve()
-    script = scripts.ALGOS / f"{config.get('exp_name')}.py"
+    script = loading.ALGOS / f"{config.get('exp_name')}.py"
     if not script.exists():
         raise UserError(f"{folder} has no script.py. Put the script that trained it there.")
     warnings.warn(f"{folder} has no script.py, so the unedited {script.name} stands in.", stacklevel=2)
     return script
 
 
+def with_envs(args: Any, count: int) -> Any:
+    """For a vector script's make_env. The checks of training's flags don't apply."""
+    args = copy.copy(args)
+    args.num_envs = count
+    return args
+
+
 def build(saved: Saved, device: str, module: Any = None) -> OpenRun:
-    scripts.require(device)
+    extras.require(device)
     with _running(saved.script):
-        module = module or scripts.execute(saved.script, saved.source)
-        kept = {*scripts.fields(module)} - {*scripts.switches(module), "device", "resume"}
-        values = {name: tuple(x) if isinstance(x, list) else x for name, x in saved.config.items() if name in kept}
+        module = module or loading.execute(saved.script, saved.source)
+        script = describe(module)
+        dropped = {*script.switches, "device", "resume"}
+        values = restore.values(module, {name: x for name, x in saved.config.items() if name not in dropped})
         args = module.Args(**values, device=device)
-        with module.make_env(args) as env, torch.random.fork_rng(devices=[]):
-            _require_same_spaces(saved.config, env.metadata.get("spaces", {}))
+        env = script.make_env(with_envs(args, 1) if script.batched else args)
+        with contextlib.closing(env), torch.random.fork_rng(devices=[]):
+            _require_same_spaces(saved.config, script.spaces(env))
             agent = module.Agent(args, env.observation_space, env.action_space).to(device).eval()
     try:
         agent.load_state_dict(saved.state["agent"])
@@ -191,6 +205,9 @@ def build(saved: Saved, device: str, module: Any = None) -> OpenRun:
             part.load_state_dict(state)
         else:
             vars(part).update({key: x.numpy() if torch.is_tensor(x) else x for key, x in state.items()})
+    norm = script.normalizer(agent)
+    if norm and not isinstance(norm, torch.nn.Module) and all(getattr(agent, name) is not norm for name in parts):
+        raise UserError(f"The normaliser wasn't saved under its name in {saved.script}'s Agent. Use one name for both.")
     saved.state = dict.fromkeys(["agent", *parts])  # a checkpoint's replay is of no use here
     return OpenRun(module, args, agent, saved.step, saved)
 
@@ -202,32 +219,3 @@ def _require_same_spaces(before: dict[str, Any], now: dict[str, str]) -> None:
         if re.sub(ignored, "", before[name]) != re.sub(ignored, "", now[name]):
             change = " ".join(f"{name} was {before[name]} in training, and is now {now[name]}".split())
             raise UserError(f"The env's {change}. Restore it, in the same order.")
-
-
-def _warn_of_edited_modules(script: Any, config: dict[str, Any], folder: Path) -> None:
-    """By the checksum that the run recorded, or else by the file's date."""
-    checksums = config.get("modules", {})
-    began = (folder / "config.json").stat().st_mtime
-    env_module = sys.modules.get(config["env_id"].rpartition(":")[0])
-    for module in _users_modules([*vars(script).values(), env_module], {script.__name__}):
-        path = Path(module.__file__)
-        if module.__name__ in checksums:
-            edited = zlib.crc32(path.read_bytes()) != checksums[module.__name__]
-        else:
-            edited = path.stat().st_mtime > began
-        if edited:
-            warnings.warn(f"{path} has changed since {folder} trained, so its policy may act otherwise.", stacklevel=4)
-
-
-def _users_modules(values: list[Any], seen: set[str]) -> Iterator[Any]:
-    """The modules behind these values, and behind theirs, that are neither installed nor ours."""
-    installed = (sysconfig.get_path("stdlib"), str(scripts.ROOT / "bench"))
-    for value in values:
-        module = value if isinstance(value, type(sys)) else sys.modules.get(getattr(value, "__module__", None) or "")
-        file = vars(module).get("__file__") if module else None
-        if not module or not file or module.__name__ in seen or "-packages" in file or file.startswith(installed):
-            continue
-        seen.add(module.__name__)
-        if Path(file).is_file():
-            yield module
-            yield from _users_modules(list(vars(module).values()), seen)

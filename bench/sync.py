@@ -11,7 +11,7 @@ from pathlib import Path
 
 import tyro
 
-from . import scripts
+from . import loading
 
 MINIS = "sac_mini td3_mini dqn_mini ppo_mini"
 FULL = "sac td3 dqn ppo dqn_atari ppo_atari ppo_lstm"
@@ -61,7 +61,7 @@ _parse = functools.cache(ast.parse)
 def definition(source: str, name: str) -> str:
     """The text of the foot, or of a top-level function or class with its decorators and comments."""
     if name == FOOT:
-        return source[source.index(scripts.FOOT) :]
+        return source[source.index(loading.FOOT) :]
     nodes = [node for node in _parse(source).body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     (node,) = [node for node in nodes if node.name == name]
     first = min(part.lineno for part in [node, *node.decorator_list])
@@ -71,7 +71,7 @@ def definition(source: str, name: str) -> str:
 def _copies() -> list[tuple[str, list[Path]]]:
     """Each shared piece of text, and the files that hold it."""
     pieces = [(FOOT, FULL)] + [(name, sharers) for names, sharers in SHARED for name in names.split()]
-    return [(name, [scripts.find(sharer) for sharer in sharers.split()]) for name, sharers in pieces]
+    return [(name, [loading.find(sharer) for sharer in sharers.split()]) for name, sharers in pieces]
 
 
 def differences() -> list[str]:
@@ -87,7 +87,7 @@ def differences() -> list[str]:
 
 
 def main(script: str) -> None:
-    origin = scripts.find(script)
+    origin = loading.find(script)
     for name, paths in _copies():
         if origin in paths:
             wanted = definition(origin.read_text(), name)

@@ -1,48 +1,39 @@
-"""What a policy's networks say beyond the action: probabilities and values, for the agent's own observations."""
-
-from typing import Any
+"""What a policy's networks say beyond the action. Each function takes what the script's heads do."""
 
 import gymnasium as gym
 import torch
 from torch import Tensor
 
-from . import scripts
+from .errors import UserError
 from .runs import OpenRun
-from .scripts import UserError
 
 
 def offered(run: OpenRun, action_space: gym.Space) -> list[str]:
-    """The algorithm's own, and any that an edited Agent defines."""
-    names = ["q_values"]
-    if scripts.algorithm(run.module).startswith("ppo"):
-        names = ["probabilities", "value"] if isinstance(action_space, gym.spaces.Discrete) else ["value"]
+    """Those that the script declares, and any that an edited Agent defines."""
+    names = {*run.script.declared}
+    if "log_prob" in names and isinstance(action_space, gym.spaces.Discrete):
+        names.add("probabilities")
     return [name for name in ("probabilities", "q_values", "value") if name in names or hasattr(run.agent, name)]
 
 
 def probabilities(run: OpenRun, obs: Tensor, count: int) -> Tensor:
-    """[N, A]. For an LSTM, `obs` is its features."""
-    agent = run.agent
+    """[N, A]."""
     actions = [obs.new_full([len(obs)], i, dtype=torch.long) for i in range(count)]
-    if scripts.is_mini(run.module):
-        log_probs = [agent.score(obs, action)[0] for action in actions]
-    else:
-        policy = agent(obs)[0] if hasattr(agent, "trunk") else agent.actor(obs)
-        log_probs = [policy.log_prob(action) for action in actions]
-    return torch.stack(log_probs, dim=1).exp()
+    return torch.stack([run.script.ask("log_prob", run.agent, obs, action) for action in actions], dim=1).exp()
 
 
 def value(run: OpenRun, obs: Tensor) -> Tensor:
     """[N], in the env's units of reward."""
-    agent = run.agent
-    out = agent(obs)[1] if hasattr(agent, "trunk") else agent.critic(obs).squeeze(-1)
+    out = run.script.ask("value", run.agent, obs)
     if out.numel() != len(obs):
         raise _edited("value")
-    return out.reshape(-1) * (agent.return_norm.std().item() if run.args.norm_reward else 1)
+    norm = run.script.normalizer(run.agent, "return_normalizer")
+    return out.reshape(-1) * (norm.std().item() if norm else 1)
 
 
 def discrete_q_values(run: OpenRun, obs: Tensor, count: int) -> Tensor:
     """[N, A]."""
-    out: Any = run.agent.q(obs)
+    out = run.script.ask("q_values", run.agent, obs)
     if not torch.is_tensor(out) or out.shape != (len(obs), count):
         raise _edited("q_values")
     return out
@@ -50,8 +41,8 @@ def discrete_q_values(run: OpenRun, obs: Tensor, count: int) -> Tensor:
 
 def critics_q_values(run: OpenRun, obs: Tensor, action: Tensor) -> Tensor:
     """[N, C]."""
-    out = run.agent.critics(obs, action)
-    if out.numel() != len(run.agent.critics) * len(obs):
+    out = run.script.ask("q_values", run.agent, obs, action)
+    if out.numel() != len(out) * len(obs):
         raise _edited("q_values")
     return out.reshape(-1, len(obs)).T
 

@@ -1,12 +1,18 @@
 """Run the wrappers of a script's make_env on observations and actions that come from elsewhere."""
 
+import contextlib
+import copy
+import functools
 import threading
 from typing import Any
 from unittest import mock
 
 import gymnasium as gym
+import gymnasium.utils.env_checker
 import numpy as np
 
+from . import randomness
+from .errors import UserError
 from .runs import OpenRun
 
 _PATCHING = threading.RLock()  # gym.make is one for the whole process
@@ -31,10 +37,26 @@ class _Relay(gym.Wrapper):
         return self.obs, 0.0, False, False, {}
 
 
+class _Tap(gym.Wrapper):
+    """Stands where the relay would, over a live env, and keeps what last passed through it."""
+
+    def reset(self, **kwargs: Any) -> Any:
+        obs, info = self.env.reset(**kwargs)
+        self.obs = copy.deepcopy(obs)
+        return obs, info
+
+    def step(self, action: Any) -> Any:
+        obs, *rest = self.env.step(action)
+        self.obs = copy.deepcopy(obs)
+        self.action = action
+        return obs, *rest
+
+
 class Layers:
     """A new env from the script, parted into the wrappers that a policy can stand in for and what is under them."""
 
     def __init__(self, run: OpenRun, **kwargs: Any) -> None:
+        self.run = run
         made = []
         make = gym.make
 
@@ -43,7 +65,7 @@ class Layers:
             return made[-1]
 
         with _PATCHING, mock.patch.object(gym, "make", watched_make):
-            self.outer: Any = gym.Wrapper(run.module.make_env(run.args))
+            self.outer: Any = gym.Wrapper(run.script.make_env(run.args))
         adapters = tuple(getattr(run.module, name) for name in ("Adapter", "_Adapter") if hasattr(run.module, name))
         self.inside: list[Any] = [self.outer]  # outermost first
         self.env: Any = self.outer.env
@@ -51,6 +73,9 @@ class Layers:
             self.inside.append(self.env)
             self.env = self.inside[-1].env
 
+        self.own = [env for env in self.inside[1:] if not isinstance(env, adapters + _BYSTANDERS)]
+        self.observation_space = self.critic_space = self.env.observation_space
+        self.action_space = self.env.action_space
         self.left: list[str] = []  # the names of the script's wrappers that are in `env`, innermost first
         env = self.env
         while isinstance(env, gym.Wrapper) and env not in made:
@@ -65,6 +90,8 @@ class Layers:
                 env = gym.wrappers.TimeLimit(env, wrapper._max_episode_steps)
         return env
 
+    single_env = bare_env
+
     def cut_off(self) -> None:
         """Close the env, and keep the wrappers for `from_env` and `to_env`."""
         self.outer.close()
@@ -78,6 +105,51 @@ class Layers:
     def to_env(self, action: Any) -> Any:
         self.outer.step(action)
         return self.relay.action
+
+    def require_independent(self) -> None:
+        """A wrapper that reads the env's state would read an idle env here, and act wrongly."""
+        if self._reads_the_env:
+            names = " or ".join(type(env).__name__ for env in self.own)
+            raise UserError(
+                f"{names} in make_env reads the env itself, so an observation isn't enough. "
+                "Step policy.make_agent_env(), and call policy.act(obs[None])[0]."
+            )
+
+    @functools.cached_property
+    def _reads_the_env(self) -> bool:
+        """Whether the wrappers, over a live env, give other results than over the relay."""
+        if all(type(env) is gym.wrappers.FlattenObservation for env in self.own):
+            return False
+        for raw_obs, obs, action, raw_action in self._sample_steps():
+            try:
+                twice = [(self.from_env(raw_obs), self.to_env(action)) for _ in range(2)]
+            except Exception:  # as what it reads may not exist before a reset
+                return True
+            if _same(*twice) and not _same(twice[0], (obs, raw_action)):  # noise is no fault
+                return True
+        return False
+
+    def _sample_steps(self) -> list[tuple]:
+        """The observation and the action of some steps, on each side of the wrappers."""
+        steps: list[tuple] = []
+        with contextlib.suppress(Exception), randomness.seeded("cpu"):  # an env may refuse random play, or a twin
+            live = Layers(self.run)
+            tap = live.inside[-1].env = _Tap(live.env)
+            with live.outer as env:
+                env.action_space.seed(0)
+                over = True
+                for _ in range(50):
+                    if over:
+                        obs, _ = env.reset(seed=len(steps))
+                    seen = (tap.obs, np.array(obs), env.action_space.sample())
+                    obs, _, terminated, truncated, _ = env.step(seen[-1])
+                    steps.append((*seen, tap.action))
+                    over = terminated or truncated
+        return steps
+
+
+def _same(a: tuple, b: tuple) -> bool:
+    return gym.utils.env_checker.data_equivalence(a, b)
 
 
 def _keeps_no_state(env: Any) -> bool:

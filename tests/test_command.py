@@ -41,11 +41,12 @@ def test_the_tools_have_no_import_cycle_and_the_folders_keep_apart():
         nodes = [node for node in ast.walk(ast.parse(path.read_text())) if getattr(node, "level", 0)]
         bases = [(node, (*parts[: -node.level], *filter(None, [node.module]))) for node in nodes]
         graph[parts] = {found for node, base in bases for name in node.names for found in (base, (*base, name.name))}
-    assert ("scripts",) in graph["verify", "check"]
+    assert ("loading",) in graph["verify", "check"]
     graphlib.TopologicalSorter(graph).prepare()
     folders = {*FOLDERS.values()}
     crossing = {a for a in graph for b in graph[a] if b and b[0] in folders and b[0] != a[0]}
     assert crossing == {("verify", "gpu")}
+    assert not any(("scripts",) in imported for imported in graph.values())
 
 
 def test_the_documented_walk_runs_from_the_wheel(tmp_path):
@@ -54,10 +55,10 @@ def test_the_documented_walk_runs_from_the_wheel(tmp_path):
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(scripts.ROOT / name, "source")
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", ".", "source"], check=True)
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "venv"], check=True)
-    install = ["--python", "venv/bin/python", "install", "--no-deps", "--no-index", next(tmp_path.glob("*.whl"))]
+    subprocess.run([sys.executable, "-m", "venv", "venv"], check=True)  # with its own pip, as ours may have none
+    install = ["install", "--no-deps", "--no-index", next(tmp_path.glob("*.whl"))]
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    subprocess.run([sys.executable, "-m", "pip", *install], check=True, env=env)
+    subprocess.run(["venv/bin/python", "-m", "pip", *install], check=True, env=env)
     # Our libraries, but not our editable install, which lives in .pth files that a plain path doesn't run.
     (next(tmp_path.glob("venv/lib/*/site-packages")) / "libraries.pth").write_text(sysconfig.get_path("purelib"))
     shutil.rmtree("source")

@@ -9,13 +9,15 @@ from typing import Annotated
 
 import tyro
 
-from .. import output, scripts
+from .. import arguments, extras, loading, output
+from ..errors import UserError
+from ..interface import describe
 from . import race
 
 
 @dataclasses.dataclass
 class Options:
-    scripts: Annotated[tuple[str, ...], tyro.conf.Positional] = scripts.CORE  # paths, or names such as sac_mini
+    scripts: Annotated[tuple[str, ...], tyro.conf.Positional] = loading.CORE  # paths, or names such as sac_mini
     each: bool = True  # time each switch alone too
     rounds: int = 7  # timed windows per mode
     seconds: float = 0.3  # least length of a window
@@ -26,29 +28,29 @@ class Options:
 
 
 def measure(script: str, options: Options, flags: list[str], group: str) -> list[output.Row]:
-    module = scripts.load(script)
-    scripts.parse(module, flags)  # refuse bad flags before any process starts
+    module = loading.load(script)
+    arguments.parse(module, flags)  # refuse bad flags before any process starts
     best = "compile+cudagraphs" if options.device.startswith("cuda") else "compile"
     modes = ["baseline"]
     if options.each:
-        modes += [f"baseline+{name}" for name in scripts.eager_switches(module, options.device)]
+        modes += [f"baseline+{name}" for name in describe(module).eager_switches(options.device)]
         modes += ["baseline+compile"]
         if best != "compile":
             modes += ["baseline+cudagraphs"]
-        elif "fuse_thin" in scripts.fields(module):
+        elif "fuse_thin" in arguments.fields(module):
             modes += ["baseline+compile+fuse_thin"]
         modes += ["eager"]
     flags = [*flags, "--device", options.device]
-    tracking = ["--track", *scripts.flags_for(module, wandb_group=group)] * options.track
+    tracking = ["--track", *arguments.flags_for(module, wandb_group=group)] * options.track
     os.environ["WANDB_RUN_GROUP"] = group  # for a mini
     with tempfile.TemporaryDirectory() as cache:
-        cold = race.Contestant(race.script_job(script, *flags, *scripts.mode_flags(best)), options.cores, cache)
+        cold = race.Contestant(race.script_job(script, *flags, *arguments.mode_flags(best)), options.cores, cache)
         cold.close()
-        jobs = {m: race.script_job(script, *flags, *scripts.mode_flags(m), *tracking) for m in [*modes, best]}
+        jobs = {m: race.script_job(script, *flags, *arguments.mode_flags(m), *tracking) for m in [*modes, best]}
         field = race.race(jobs, options.rounds, options.seconds, options.cores, cache, turns=not options.track)
     base, rows = field["baseline"], []
     for mode, run in field.items():
-        row = {"script": scripts.find(script).stem, "mode": mode, "steps/s": run.sps, "range": run.spread}
+        row = {"script": loading.find(script).stem, "mode": mode, "steps/s": run.sps, "range": run.spread}
         rows.append(row | {"ratio": run.over(base), "peak MB": run.peak_mb, "_rates": run.rates})
     gain = 1 / base.sps - 1 / field[best].sps  # seconds saved per step
     for cache_state, run in (("cold", cold), ("warm", field[best])):
@@ -60,7 +62,7 @@ def measure(script: str, options: Options, flags: list[str], group: str) -> list
 
 
 def main(options: Options, flags: list[str]) -> None:
-    scripts.require(options.device)
+    extras.require(options.device)
     group, rows = f"ablate-{int(time.time())}", []
     for script in options.scripts:
         rows += measure(script, options, flags, group)
@@ -73,8 +75,8 @@ def main(options: Options, flags: list[str]) -> None:
 def write(rows: list[output.Row], options: Options) -> None:
     output.write_json(options.out, options.device, rows=rows)
     try:
-        scripts.need("The chart", "matplotlib")
-    except scripts.UserError as error:
+        extras.need("The chart", "matplotlib")
+    except UserError as error:
         return print(error)
     from . import charts
 

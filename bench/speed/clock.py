@@ -15,7 +15,8 @@ from typing import Any
 
 import gymnasium as gym
 
-from .. import peer_models, scripts
+from .. import arguments, loading, peer_models
+from ..interface import describe
 
 LEARNING_STARTS = 1000
 
@@ -56,37 +57,23 @@ class Clocked(gym.Wrapper):
         return self.env.step(action)
 
 
-class VectorClocked(gym.vector.VectorWrapper):
-    def __init__(self, env: gym.vector.VectorEnv, clock: Clock) -> None:
-        super().__init__(env)
-        self.clock = clock
-
-    def step(self, actions: Any) -> Any:
-        self.clock.tick(len(actions))
-        return self.env.step(actions)
-
-
 def steady_flags(module: Any) -> list[str]:
     """Flags that take a script straight to its steady state and keep it there."""
     values = {"total_timesteps": 10**12, "save_every": 0, "learning_starts": LEARNING_STARTS}
-    return scripts.flags_for(module, **values, start_e=0.05, end_e=0.05)
+    return arguments.flags_for(module, **values, start_e=0.05, end_e=0.05)
 
 
 def run_script(clock: Clock, script: str, flags: list[str]) -> None:
-    def clocked_envs(args: Any) -> gym.vector.VectorEnv:
-        envs = make(args)
-        if not isinstance(envs, gym.vector.SyncVectorEnv):
-            return VectorClocked(envs, clock)
-        envs.envs = [Clocked(env, clock) for env in envs.envs]
-        return envs
+    def tick(action: Any, count: int) -> Any:
+        clock.tick(count)
+        return action
 
-    module = scripts.load(script)
+    module = loading.load(script)
     with tempfile.TemporaryDirectory() as folder:
         tracked = "--track" in flags  # wandb's files must outlive the run
-        args = scripts.parse(module, [*steady_flags(module), *([] if tracked else ["--run-dir", folder]), *flags])
+        args = arguments.parse(module, [*steady_flags(module), *([] if tracked else ["--run-dir", folder]), *flags])
         clock.schedule(args)
-        make = gym.make
-        gym.make = lambda *a, **k: Clocked(make(*a, **k), clock)
+        describe(module).watch_actions(tick)
         module.train(args)
 
 

@@ -13,7 +13,7 @@ from unittest import mock
 
 import gymnasium as gym
 
-from .. import peer_models, scripts
+from .. import loading, peer_models
 
 
 class Judge:
@@ -48,7 +48,7 @@ class Judged(gym.Wrapper):
 
 
 def run_mini(judge: Judge, script: str, flags: list[str]) -> None:
-    module = scripts.load(script)
+    module = loading.load(script)
     make = module.make_env
     module.make_env = lambda args: Judged(make(args), judge)
     module.train(module.parse_args([*flags, "--run-dir", tempfile.mkdtemp()]))  # TMPDIR is the caller's to clear

@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 import torch
 
-from .. import envs, output, scripts
+from .. import arguments, envs, extras, loading, output
 from ..output import Row
 from . import clock, race
 
@@ -82,7 +82,7 @@ def polyak(device: str) -> list[Row]:
             "_foreach_lerp_": lambda: torch._foreach_lerp_(target, source, tau),
         }
 
-    rows, mlp = [], scripts.load("sac").mlp
+    rows, mlp = [], loading.load("sac").mlp
     for threads in (min(os.cpu_count() or 1, 8), 1):
         torch.set_num_threads(threads)
         rows += [{"threads": threads, "width": w} | microseconds(ways(w), device) for w in (32, 512)]
@@ -91,8 +91,8 @@ def polyak(device: str) -> list[Row]:
 
 def build(script: str, flags: str, device: str) -> tuple[Any, Any, Any, Any]:
     """A script's module, args, env and agent."""
-    module = scripts.load(script)
-    args = scripts.parse(module, [*flags.split(), "--device", device])
+    module = loading.load(script)
+    args = arguments.parse(module, [*flags.split(), "--device", device])
     module.prepare_machine(args)
     env = module.make_env(args)
     return module, args, env, module.Agent(args, env.observation_space, env.action_space).to(device)
@@ -132,7 +132,7 @@ def compile(device: str) -> list[Row]:
 
 def profile(script: str, flags: str, device: str) -> dict[str, float]:
     """Microseconds per env step in each part of a real run, from its 30th update on; "first" is the first update."""
-    module, spent, marks = scripts.load(script), defaultdict[str, float](float), dict[str, float]()
+    module, spent, marks = loading.load(script), defaultdict[str, float](float), dict[str, float]()
 
     def timed(part: str, function: Callable) -> Callable:
         def call(*inputs: Any) -> Any:
@@ -159,7 +159,7 @@ def profile(script: str, flags: str, device: str) -> dict[str, float]:
         setattr(storage, method, timed("storage", getattr(storage, method)))
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         words = [*clock.steady_flags(module), *flags.split(), "--device", device, "--eval-episodes=0"]
-        args = scripts.parse(module, [*words, "--run-dir", folder])
+        args = arguments.parse(module, [*words, "--run-dir", folder])
         if script == "dqn" and args.numpy_policy:  # it then acts without fast_policy
             module.Agent.best_action = timed("acting", module.Agent.best_action)
             module._takes_arrays = lambda method: True  # the timer would count as an edit
@@ -203,7 +203,7 @@ def matmul(device: str) -> list[Row]:
             "ours": lambda: [update(replay, *b) for b in branches],
             "mm": lambda: a @ a,
         }
-        with scripts.load(script).onednn_matmuls(device) if eager.args.onednn else contextlib.nullcontext():
+        with loading.load(script).onednn_matmuls(device) if eager.args.onednn else contextlib.nullcontext():
             times = microseconds(ways, device, 25)
         ours, peak = counter.get_total_flops() / times["ours"] / 1e3, 2 * 256**3 / times["mm"] / 1e3
         row = {"script": script, "GFLOP": counter.get_total_flops() / 1e9 / len(branches), "GFLOP/s": ours}
@@ -235,7 +235,7 @@ def scaling(device: str) -> list[Row]:
 
 
 def main(options: Options) -> None:
-    scripts.require(options.device)
+    extras.require(options.device)
     results = {}
     for part in options.parts:
         results[part] = globals()[part](options.device)

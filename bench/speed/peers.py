@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import output, scripts
+from .. import arguments, extras, loading, output
+from ..errors import UserError
+from ..interface import describe
 from . import clock, race
 
 
@@ -48,20 +50,20 @@ class Options:
 
 def measure(name: str, options: Options) -> output.Row:
     def job(script: str, *switches: str) -> output.Row:
-        machine = scripts.flags_for(scripts.load(script), device=options.device, num_threads=options.cores or 1)
+        machine = arguments.flags_for(loading.load(script), device=options.device, num_threads=options.cores or 1)
         return race.script_job(script, *case.flags.split(), *machine, *switches)
 
-    case, module, core = CASES[name], scripts.load(CASES[name].algo), CASES[name].algo in scripts.CORE
-    config = dataclasses.asdict(scripts.parse(module, clock.steady_flags(module) + job(case.algo)["flags"]))
+    case, module, core = CASES[name], loading.load(CASES[name].algo), CASES[name].algo in loading.CORE
+    config = dataclasses.asdict(arguments.parse(module, clock.steady_flags(module) + job(case.algo)["flags"]))
     peers = ("sb3", "sbx") if core else ("sb3",)
     rivals = [*peers, "rltools"] if options.rltools and name in _RLTOOLS_CASES else peers
     jobs: dict[str, output.Row] = {peer: {"peer": peer, "algo": case.algo, "config": config} for peer in rivals}
     ours = {"ours": case.algo} | ({"mini": f"{case.algo}_mini"} if core else {})
     baselines = dict(zip(("baseline", "mini baseline"), ours.values())) if options.baseline else {}
-    ours |= {script: script for script in options.scripts if scripts.algorithm(scripts.load(script)) == case.algo}
+    ours |= {script: script for script in options.scripts if describe(loading.load(script)).algorithm == case.algo}
     jobs |= {key: job(script, "--baseline") for key, script in baselines.items()}
     for mode in options.modes:
-        jobs[mode] = job(case.algo, *(["--compile", "--device=cpu"] if mode == "cpu" else scripts.mode_flags(mode)))
+        jobs[mode] = job(case.algo, *(["--compile", "--device=cpu"] if mode == "cpu" else arguments.mode_flags(mode)))
     for key, script in ours.items():
         jobs[key] = job(script, *race.fastest(options.device))
         require_equal_settings(script, jobs[key]["flags"], config)
@@ -105,28 +107,28 @@ def _print_tables(rows: list[output.Row]) -> None:
 
 
 def require_equal_settings(script: str, flags: list[str], config: output.Row) -> None:
-    module = scripts.load(script)
-    own = vars(scripts.parse(module, clock.steady_flags(module) + flags))
+    module = loading.load(script)
+    own = vars(arguments.parse(module, clock.steady_flags(module) + flags))
     for name in WORK:
         if name in own and name in config and own[name] != config[name]:
-            raise scripts.UserError(f"{script} has {name} {own[name]}, and the peers {config[name]}. Use ablate.")
+            raise UserError(f"{script} has {name} {own[name]}, and the peers {config[name]}. Use ablate.")
 
 
 def main(options: Options) -> None:
     if unknown := set(options.cases) - CASES.keys():
-        raise scripts.UserError(f"No case {', '.join(unknown)}. Choose from {', '.join(CASES)}.")
+        raise UserError(f"No case {', '.join(unknown)}. Choose from {', '.join(CASES)}.")
     algos = {CASES[name].algo for name in options.cases}
     for script in options.scripts:
-        if scripts.algorithm(scripts.load(script)) not in algos:
-            raise scripts.UserError(f"No case runs the algorithm of {script}. Add one to --cases.")
-    scripts.need("`peers`", "stable_baselines3", "sbx", "sb3_contrib")
+        if describe(loading.load(script)).algorithm not in algos:
+            raise UserError(f"No case runs the algorithm of {script}. Add one to --cases.")
+    extras.need("`peers`", "stable_baselines3", "sbx", "sb3_contrib")
     if options.rltools:
-        scripts.need("--rltools", "rltools")
+        extras.need("--rltools", "rltools")
         if options.device != "cpu":
-            raise scripts.UserError("RLtools' Python package runs only on a CPU. Drop --rltools, or --device.")
+            raise UserError("RLtools' Python package runs only on a CPU. Drop --rltools, or --device.")
     for name in options.cases:
-        scripts.need(name, *["mujoco"] * ("cheetah" in name), *["ale_py"] * ("pong" in name))
-    scripts.require(options.device)
+        extras.need(name, *["mujoco"] * ("cheetah" in name), *["ale_py"] * ("pong" in name))
+    extras.require(options.device)
     rows = []
     for name in options.cases:
         rows.append(measure(name, options))

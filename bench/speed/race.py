@@ -10,7 +10,8 @@ import tempfile
 import time
 from typing import Any
 
-from .. import scripts
+from .. import loading
+from ..errors import UserError
 from ..output import Row
 
 
@@ -40,7 +41,7 @@ class Contestant:
         if not (line := self.answers.readline()):
             self.process.wait()
             self.log.seek(0)
-            raise scripts.UserError("A timed run failed:\n" + "".join(self.log.readlines()[-12:]).strip())
+            raise UserError("A timed run failed:\n" + "".join(self.log.readlines()[-12:]).strip())
         self.peak_mb = json.loads(line)["peak_mb"]
         return json.loads(line)["sps"]
 
@@ -70,8 +71,8 @@ def environment(cores: int, cache: str | None) -> dict[str, str]:
     """The variables of a contestant's process."""
     env = os.environ | {"OMP_NUM_THREADS": str(cores or 1), "MKL_NUM_THREADS": str(cores or 1)}
     env |= cache_variables(cache) if cache else {}
-    if scripts.ALGOS != scripts.ROOT:  # a checkout
-        env["PYTHONPATH"] = os.pathsep.join([str(scripts.ROOT), *filter(None, [env.get("PYTHONPATH")])])
+    if loading.ALGOS != loading.ROOT:  # a checkout
+        env["PYTHONPATH"] = os.pathsep.join([str(loading.ROOT), *filter(None, [env.get("PYTHONPATH")])])
     return env
 
 
@@ -117,7 +118,7 @@ def race(
 
 
 def script_job(script: str, *flags: Any) -> Row:
-    return {"script": str(scripts.find(script)), "flags": list(map(str, flags))}
+    return {"script": str(loading.find(script)), "flags": list(map(str, flags))}
 
 
 def fastest(device: str) -> list[str]:

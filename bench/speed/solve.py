@@ -14,7 +14,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import output, scripts
+from .. import arguments, extras, loading, output
+from ..errors import UserError
 from ..output import Row
 from . import race
 
@@ -52,7 +53,7 @@ def launch(job: Row, cache: str) -> Row:
     result = subprocess.run(command, env=env, capture_output=True, text=True, preexec_fn=lambda: race.pin(1))
     seconds = time.perf_counter() - began
     if result.returncode:
-        raise scripts.UserError(f"A timed run failed:\n{result.stderr[-1000:].strip()}")
+        raise UserError(f"A timed run failed:\n{result.stderr[-1000:].strip()}")
     _, solved, steps = result.stdout.rpartition("Solved at step ")
     return {"seconds": seconds, "steps": int(steps)} if solved else {"seconds": math.inf, "steps": math.inf}
 
@@ -61,7 +62,7 @@ def _job(case: Case, contestant: str, seed: int) -> Row:
     flags = [*case.flags.split(), f"--seed={seed}"]
     if contestant == "mini":
         return {"target": case.target} | race.script_job(f"{case.algo}_mini", "--compile", *flags)
-    config = dataclasses.asdict(scripts.parse(scripts.load(case.algo), flags))
+    config = dataclasses.asdict(arguments.parse(loading.load(case.algo), flags))
     return {"target": case.target, "peer": contestant, "algo": case.algo, "config": config}
 
 
@@ -95,10 +96,10 @@ def summarise(pairs: list[tuple[Row, Row]]) -> Row:
 
 def main(options: Options) -> None:
     if unknown := set(options.cases) - CASES.keys():
-        raise scripts.UserError(f"No case {', '.join(unknown)}. Choose from {', '.join(CASES)}.")
+        raise UserError(f"No case {', '.join(unknown)}. Choose from {', '.join(CASES)}.")
     if not options.seeds:
-        raise scripts.UserError("--seeds is empty. Give at least one.")
-    scripts.need("`solve`", "stable_baselines3", "sbx")
+        raise UserError("--seeds is empty. Give at least one.")
+    extras.need("`solve`", "stable_baselines3", "sbx")
     rows = []
     for name in options.cases:
         rows += measure(name, options.seeds)

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import tyro
 
-from .. import output, scripts
+from .. import arguments, loading, output
+from ..errors import UserError
 from . import race
 
 
@@ -24,14 +25,14 @@ class Options:
 
 
 def seconds(script: str, cache: str, *flags: str) -> float:
-    module = scripts.load(script)
-    short = scripts.flags_for(module, total_timesteps=140, learning_starts=100, eval_episodes=0)
+    module = loading.load(script)
+    short = arguments.flags_for(module, total_timesteps=140, learning_starts=100, eval_episodes=0)
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, module.__file__, "--compile", *short, *flags, "--run-dir", folder]
         env, began = os.environ | race.cache_variables(cache), time.perf_counter()
         result = subprocess.run(command, env=env, capture_output=True, text=True, preexec_fn=lambda: race.pin(1))
     if result.returncode:
-        raise scripts.UserError(f"{script} failed:\n{result.stderr[-1000:].strip()}")
+        raise UserError(f"{script} failed:\n{result.stderr[-1000:].strip()}")
     return time.perf_counter() - began
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from scipy import stats
 
 from .. import output
+from ..errors import UserError
 from ..output import Row
-from ..scripts import UserError
 from . import labels, results
 from .results import Groups
 
@@ -36,8 +36,17 @@ def interval(statistic: Callable, scores: Sequence[np.ndarray]) -> Range | None:
     """The 95% percentile interval. None unless every env has two seeds."""
     if min(map(len, scores)) < 2:
         return None
-    low, high = stats.bootstrap(scores, statistic, method="percentile", batch=1000, rng=0).confidence_interval
+    low, high = _bootstrap(statistic, scores)
     return float(low), float(high)
+
+
+def band(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The interval of the mean at each step, from values [seeds, steps]. Every step draws the same seeds."""
+    return _bootstrap(np.mean, [values])
+
+
+def _bootstrap(statistic: Callable, scores: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    return stats.bootstrap(scores, statistic, method="percentile", batch=1000, rng=0).confidence_interval
 
 
 def spelled(bounds: Range | None) -> str | None:

@@ -10,18 +10,25 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from scipy import ndimage, stats
+from scipy import ndimage
 
 from ..output import Row
 from ..plots import panels
-from . import labels
+from . import aggregate, labels
 from .results import Groups
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's, less yellow
+_BANDS = {
+    "interval": ", with its 95% bootstrap interval",
+    "stderr": " ± one standard error",
+    "seeds": "; a thin line is one seed",
+    "none": "",
+}
 _DASHES = ("-", "--", ":", "-.")
 _PRINT: Any = {
     "font.size": 8,
     "axes.titlesize": 9,
+    "legend.title_fontsize": 7,
     "lines.linewidth": 1.3,
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "savefig.dpi": 300,
@@ -44,15 +51,23 @@ def _captions(groups: Groups) -> dict[str, str]:
 
 
 @matplotlib.rc_context(_PRINT)
-def curves(groups: Groups, x: str, label: str, path: Path, y_label: str = "training return", smooth: int = 1) -> None:
-    """A panel per env, and in it a mean over seeds with its 95% t interval for each setting."""
+def curves(
+    groups: Groups,
+    x: str,
+    label: str,
+    path: Path,
+    y_label: str = "training return",
+    smooth: int = 1,
+    band: str = "interval",
+) -> None:
+    """A panel per env, and in it each setting's mean over seeds, with their spread as `band` says."""
     columns = 2 if len(groups) in (1, 2, 4) else 3
     figure, axes = panels(len(groups), columns, 6.8 / columns, 2.3)  # inches: a page's width, or half for one
     styles = _styles(labels.names(groups))
     for (env, group), axis in zip(groups.items(), axes):
         for name, runs in group.items():
-            _draw(axis, runs, x, smooth, styles[name], shade=0.2 if len(group) < 6 else 0.07)
-        axis.set(title=env, xlabel=label)
+            _draw(axis, runs, x, smooth, styles[name], band, shade=0.18 if len(group) < 6 else 0.07)
+        axis.set(title=env.rpartition(":")[2], xlabel=label)
         if axis.get_subplotspec().is_first_col():
             axis.set_ylabel(y_label)
         axis.grid(color="0.92", linewidth=0.6)
@@ -60,11 +75,11 @@ def curves(groups: Groups, x: str, label: str, path: Path, y_label: str = "train
         axis.locator_params(nbins=5)
         if x == "steps":
             axis.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))
-    _legend(figure, _captions(groups), styles)
+    _legend(figure, _captions(groups), styles, _method(groups, band))
     figure.savefig(path, bbox_inches="tight")
 
 
-def _draw(axis: Any, runs: list[Row], x: str, smooth: int, style: dict, shade: float) -> None:
+def _draw(axis: Any, runs: list[Row], x: str, smooth: int, style: dict, band: str, shade: float) -> None:
     first = max(run[x][0] for run in runs)  # before it, some seed has no value
     last = max(first, np.median([run[x][-1] for run in runs]))
     grid = np.unique(np.clip(np.concatenate([run[x] for run in runs]), first, last))
@@ -74,16 +89,28 @@ def _draw(axis: Any, runs: list[Row], x: str, smooth: int, style: dict, shade: f
     values = np.array([np.interp(grid, run[x], curve) for run, curve in zip(runs, smoothed)])  # [seeds, grid]
     mean = values.mean(0)
     axis.plot(grid, mean, marker="o" if len(grid) == 1 else None, markersize=4, **style)
-    if len(runs) > 1:
-        half = stats.t.ppf(0.975, len(runs) - 1) * values.std(0, ddof=1) / math.sqrt(len(runs))
-        low, high = np.clip([mean - half, mean + half], values.min(), values.max())
-        if len(grid) == 1:
-            axis.vlines(grid, low, high, color=style["color"])
-        else:
-            axis.fill_between(grid, low, high, color=style["color"], alpha=shade, linewidth=0)
+    if len(runs) == 1 or band == "none":
+        return
+    if band == "seeds":
+        axis.plot(grid, values.T, marker="." if len(grid) == 1 else None, linewidth=0.5, alpha=0.45, **style)
+        return
+    error = values.std(0, ddof=1) / math.sqrt(len(runs))
+    low, high = aggregate.band(values) if band == "interval" else (mean - error, mean + error)
+    if len(grid) == 1:
+        axis.vlines(grid, low, high, color=style["color"])
+    else:
+        axis.fill_between(grid, low, high, color=style["color"], alpha=shade, linewidth=0)
 
 
-def _legend(figure: Figure, captions: dict[str, str], styles: dict[str, dict]) -> None:
+def _method(groups: Groups, band: str) -> str:
+    counts = {len(runs) for group in groups.values() for runs in group.values()}
+    if counts == {1}:
+        return "One seed"
+    seeds = str(*counts) if len(counts) == 1 else f"{min(counts)} to {max(counts)}"
+    return f"Mean of {seeds} seeds{_BANDS[band]}"
+
+
+def _legend(figure: Figure, captions: dict[str, str], styles: dict[str, dict], title: str) -> None:
     """Under the panels, in as many columns as fit. The figure grows to hold it."""
     longest = max(len(line) for caption in captions.values() for line in caption.splitlines() or [""])
     columns = int(np.clip(figure.get_figwidth() // (0.55 + 0.06 * longest), 1, len(captions)))
@@ -91,6 +118,7 @@ def _legend(figure: Figure, captions: dict[str, str], styles: dict[str, dict]) -
     lines = [Line2D([], [], **styles[name]) for name in captions]
     place: dict[str, Any] = {"loc": "outside lower center", "ncols": math.ceil(len(captions) / rows)}
     legend = figure.legend(lines, list(captions.values()), frameon=False, handlelength=2.5, **place)
+    legend.set_title(title)
     figure.set_figheight(figure.get_figheight() + legend.get_window_extent().height / figure.dpi)
 
 

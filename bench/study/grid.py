@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from ..scripts import UserError
+from ..errors import UserError
 
 _TRUTH = {"true": True, "false": False, "1": True, "0": False}
 
@@ -19,7 +19,9 @@ def axes(words: Iterable[str]) -> dict[str, list[str]]:
             continue
         name, _, text = word.partition("=")
         name = name.lstrip("-").replace("-", "_")
-        values = _split(text)
+        values = _split(text[1:-1] if re.fullmatch(r"\[\s*\[.*\]\s*\]", text) else text)  # [[8, 8], [16]] lists two
+        if re.search(r"(?:^|,)-?\d+,0\d", text) or len({*values}) < len(values):
+            raise UserError(f"--grid {word} is ambiguous. Write numbers as 0.001 or 1024, and layers as [64,64].")
         if not all(values):
             raise UserError(f"Can't read --grid {word}. Write it as in learning_rate=1e-3,3e-4.")
         if name in found:
@@ -46,7 +48,7 @@ def points(grid: dict[str, list[str]]) -> list[dict[str, str]]:
 
 
 def typed(point: dict[str, str], module: Any) -> dict[str, Any]:
-    """The point's values as scripts.spelled takes them: a switch as a bool, and a tuple as a list."""
+    """The point's values as arguments.spelled takes them: a switch as a bool, and a tuple as a list."""
     fields = module.Args.__dataclass_fields__ if hasattr(module, "Args") else {}
     values: dict[str, Any] = {}
     for name, text in point.items():
@@ -54,6 +56,8 @@ def typed(point: dict[str, str], module: Any) -> dict[str, Any]:
             raise UserError(f"--grid names {name}, which {module.__file__} lacks. Its --help lists its flags.")
         kind = str(fields[name].type)
         if "tuple" in kind or "list" in kind:
+            if len(re.findall(r"[\[(]", text)) > 1 and kind.count("[") < 2:
+                raise UserError(f"--grid gives {name} the nested value {text}. Write it as in [64,64],[256,256].")
             values[name] = re.findall(r"[^][(), ]+", text)
         elif "bool" in kind:
             if text.lower() not in _TRUTH:
@@ -65,11 +69,15 @@ def typed(point: dict[str, str], module: Any) -> dict[str, Any]:
 
 
 def folder_name(names: Iterable[str], config: dict[str, Any]) -> str:
-    """From the parsed values, so that 1e-3 and 0.001 are one folder. A name that loses anything gets a hash."""
+    """From the parsed values, so that 1e-3 and 0.001 are one folder."""
     parts = []
     for name in sorted(names):
         value = config[name]
         parts.append(f"{name}={'x'.join(map(str, value)) if isinstance(value, tuple) else value}")
-    text = ",".join(parts)
-    safe = re.sub(r"[^a-zA-Z0-9_.,=+-]", "_", text)[:120]
+    return safe_name(",".join(parts))
+
+
+def safe_name(text: str) -> str:
+    """For a folder. A name that loses anything gets a hash."""
+    safe = re.sub(r"[^a-zA-Z0-9_.,=+-]", "_", text)[:120].lstrip(".")
     return safe if safe == text else f"{safe}-{hashlib.sha256(text.encode()).hexdigest()[:7]}"

@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterable
 
-from ..scripts import UserError
+from ..errors import UserError
 from .results import Groups
 
 
@@ -47,7 +47,10 @@ def renamed(groups: Groups, words: tuple[str, ...]) -> Groups:
         for name in matching(pattern, names(groups)):
             if labels.setdefault(name, label) != label:
                 raise UserError(f"{name} would be both {labels[name]!r} and {label!r}. Give more of its words.")
-    labels |= {name: name for name in sorted(names(groups), key=_by_value) if name not in labels}
+    methods = {name: runs[0].get("label") for group in groups.values() for name, runs in group.items()}
+    places = list(dict.fromkeys(methods.values()))  # a study's methods keep their order
+    rest = sorted(methods, key=lambda name: (places.index(methods[name]), _by_value(name)))
+    labels |= {name: name for name in rest if name not in labels}
 
     result: Groups = {}
     for env, group in groups.items():

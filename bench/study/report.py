@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
@@ -9,19 +10,21 @@ import gymnasium as gym
 import numpy as np
 import tyro
 
-from .. import logs, output, scripts
+from .. import loading, logs, output
+from ..errors import UserError
 from ..logs import run_folders as run_folders
 from ..output import Row
-from ..scripts import UserError
-from . import aggregate, charts, labels
-from .results import GREEDY, RETURN, Groups, grouped, read_all
+from . import aggregate, charts, labels, paper
+from .results import GREEDY, RETURN, grouped, read_all
 from .results import POINTS as POINTS
+from .results import Groups as Groups
 from .results import contradict as contradict
 from .results import kind as kind
 from .results import once_each as once_each
 from .results import outcome as outcome
 from .results import read_run as read_run
 
+EXAMPLES = {"targets": "Toy-v0=-200", "ranges": "CartPole-v1=22,500"}
 _AXIS_NAMES = {RETURN: "training return", GREEDY: "evaluation return"}
 
 
@@ -37,6 +40,9 @@ class Options:
     smooth: int = 1  # points in a moving average of each curve, in the figures only
     ranges: tuple[str, ...] = ()  # the values that score 0 and 1 across envs, as CartPole-v1=22,500
     against: str | None = None  # words of the setting that the others are compared with; the first by default
+    band: Literal["interval", "stderr", "seeds", "none"] = "interval"  # how a figure shows the spread over seeds
+    decimals: int | None = None  # in paper.md and paper.tex; by default, three digits of the smallest mean
+    lower_is_better: bool = False  # which end is bold there
 
 
 def summarise(runs: list[Row], target: float | None) -> Row:
@@ -54,7 +60,7 @@ def summarise(runs: list[Row], target: float | None) -> Row:
     return row | {"by seed": " ".join(f"{run['final']:.4g}" for run in sorted(runs, key=lambda run: run["seed"]))}
 
 
-def _by_env(flag: str, words: tuple[str, ...], example: str, groups: Groups) -> dict:
+def by_env(flag: str, words: tuple[str, ...], example: str, groups: Collection[str]) -> dict:
     """Each ENV=NUMBERS of a flag, with as many different numbers as the example has."""
     found = {}
     for word in words:
@@ -67,7 +73,7 @@ def _by_env(flag: str, words: tuple[str, ...], example: str, groups: Groups) -> 
         if not env or not len(found[env]) == len({*filter(math.isfinite, found[env])}) == wanted:
             raise UserError(f"Can't read {flag} {word}. Write it as in {example}.")
         if env not in groups:
-            raise UserError(f"{flag} names {env}, which no finished run has. Choose from {', '.join(groups)}.")
+            raise UserError(f"{flag} names {env}, which no run has. Choose from {', '.join(groups)}.")
     return found
 
 
@@ -76,7 +82,7 @@ def _nothing_to_report(runs: list[Row], metric: str, notes: list[str]) -> UserEr
     if not folder or metric == RETURN:
         return UserError("\n".join(["No run has finished yet.", *notes]))
     if metric == GREEDY:
-        return UserError(f"No run has {metric}. Run {scripts.PROGRAM} evaluate --snapshots on them first.")
+        return UserError(f"No run has {metric}. Run {loading.PROGRAM} evaluate --snapshots on them first.")
     return UserError(f"No run has numbers for {metric}. Choose from {', '.join(logs.metric_names(folder))}.")
 
 
@@ -88,15 +94,22 @@ def _write_tables(path: Path, rows: list[Row], notes: list[str]) -> None:
     path.with_suffix(".tex").write_text(output.latex(printed, notes), "utf-8")
 
 
-def main(options: Options) -> None:
+def refuse_nonsense(options: Options) -> None:
+    if not 0 <= (options.decimals or 0) <= 12:
+        raise UserError(f"--decimals is {options.decimals}. Choose from 0 to 12.")
     if not 1 <= options.smooth <= 1000:
         raise UserError(f"--smooth is {options.smooth}. Give a number of points, from 1 to 1000.")
     if options.out.is_file():
         raise UserError(f"{options.out} is a file. Give --out a folder.")
+
+
+def main(options: Options) -> None:
+    refuse_nonsense(options)
     everything = read_all(options.runs, options.metric)
     runs = [run for run in everything if "final" in run]
     notes = [f"Left out: {run['left_out']}" for run in everything if "left_out" in run]
     notes += [f"Skipped: {note}" for run in runs for note in run.pop("skipped", [])]
+    notes += [f"Note: {run.pop('stale')}" for run in runs if "stale" in run]
     if not runs:
         raise _nothing_to_report(everything, options.metric, notes)
     groups = labels.renamed(grouped(runs), options.labels)
@@ -104,10 +117,12 @@ def main(options: Options) -> None:
     targets = {}
     if options.metric in _AXIS_NAMES:
         targets = {name: spec.reward_threshold for name, spec in gym.registry.items()}
-    targets |= {env: value for env, (value,) in _by_env("--targets", options.targets, "Toy-v0=-200", groups).items()}
-    ranges = _by_env("--ranges", options.ranges, "CartPole-v1=22,500", groups)
+    targets |= {
+        env: value for env, (value,) in by_env("--targets", options.targets, EXAMPLES["targets"], groups).items()
+    }
+    ranges = by_env("--ranges", options.ranges, EXAMPLES["ranges"], groups)
     rows = [
-        {"env": env, "setting": name} | summarise(seeds, targets.get(env))
+        {"env": env, "setting": name} | summarise(seeds, targets.get(env, targets.get(env.rpartition(":")[2])))
         for env, group in groups.items()
         for name, seeds in group.items()
     ]
@@ -117,11 +132,14 @@ def main(options: Options) -> None:
     out = options.out
     out.mkdir(parents=True, exist_ok=True)
     _write_tables(out / "table", rows, notes if scores else notes + method)
+    paper.write(groups, out / "paper", options.decimals, options.lower_is_better)
     if scores:
         print()
         _write_tables(out / "aggregate", scores, method)
         charts.intervals(groups, scores, out / f"aggregate.{options.format}")
     y_label = options.y_label or _AXIS_NAMES.get(options.metric, options.metric)
-    charts.curves(groups, "steps", "env steps", out / f"steps.{options.format}", y_label, options.smooth)
-    charts.curves(groups, "seconds", "wall time (s)", out / f"time.{options.format}", y_label, options.smooth)
+    charts.curves(groups, "steps", "env steps", out / f"steps.{options.format}", y_label, options.smooth, options.band)
+    charts.curves(
+        groups, "seconds", "wall time (s)", out / f"time.{options.format}", y_label, options.smooth, options.band
+    )
     output.write_json(out / "summary.json", "cpu", rows=rows, aggregate=scores, runs=runs)

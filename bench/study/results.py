@@ -1,14 +1,15 @@
 """Each run as one curve and its final value, counted once and grouped with the other seeds of its setting."""
 
 import json
+import zipfile
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
-from .. import logs, output, scripts
+from .. import logs, modules, output
+from ..errors import UserError
 from ..output import Row
-from ..scripts import UserError
 from . import settings
 
 POINTS = 50  # per curve
@@ -21,7 +22,7 @@ Groups = dict[str, dict[str, list[Row]]]  # the runs, by env and then by setting
 def read_run(folder: Path, metric: str = RETURN) -> Row:
     """Its curve is `returns` against `steps` and `seconds`, whatever the metric. Or `left_out` says why it has none."""
     try:
-        config = scripts.read_config(folder)
+        config = logs.read_config(folder)
         total = config["total_timesteps"]
         run = {
             "env": config["env_id"],
@@ -32,6 +33,8 @@ def read_run(folder: Path, metric: str = RETURN) -> Row:
             "settings": settings.settings(config),
             "code": settings.code(folder),
             "metric": metric,
+            "label": logs.label(folder),
+            "modules": modules.recorded(folder, config),
         }
     except (ValueError, KeyError, SyntaxError) as error:
         raise UserError(f"{folder} isn't a readable run ({error}). Leave it out, or mend it.") from None
@@ -39,6 +42,8 @@ def read_run(folder: Path, metric: str = RETURN) -> Row:
     step, wall = log.last
     if step < total:
         return run | {"left_out": f"{folder}: unfinished, {step:.0f}/{total}"}
+    if _save_was_cut(folder):
+        return run | {"left_out": f"{folder}: unfinished, as its last save was cut short"}
 
     points = _with_kept_evaluations(log.points[metric], folder, metric)
     if not len(points):
@@ -48,7 +53,16 @@ def read_run(folder: Path, metric: str = RETURN) -> Row:
     greedy = _with_kept_evaluations(log.points[GREEDY], folder, GREEDY)
     greedy = greedy[greedy[:, 0] == step, 2]
     run |= _curve(points, step, metric)
+    gaps = np.diff([0, *points[:, 0], step])
+    if metric == RETURN and gaps[-1] > max(0.1 * step, 2 * gaps[:-1].max()):
+        late = f"no episode ended after step {points[-1, 0]:.0f} of {step:.0f}"
+        run["stale"] = f"{folder}: {late}, so its final value is from then. Give the env a time limit."
     return run | {"greedy": greedy[-1] if len(greedy) else None, "wall": wall, "skipped": log.skipped}
+
+
+def _save_was_cut(folder: Path) -> bool:
+    weights = folder / "weights.pt"
+    return not zipfile.is_zipfile(weights) if weights.exists() else weights.with_suffix(".partial").exists()
 
 
 def _is_evaluation(metric: str) -> bool:
@@ -80,15 +94,29 @@ def _curve(points: np.ndarray, last_step: float, metric: str) -> Row:
 
 def read_all(paths: tuple[Path, ...], metric: str = RETURN) -> list[Row]:
     summarised = []
-    folders = set()
+    folders: dict[Path, None] = {}  # in the order given, which a study's methods and envs keep
     for path in paths:
         if path.is_file() and path.suffix == ".json":
             summarised += _read_summary(path, metric)
         elif found := logs.run_folders(path):
-            folders |= found
+            folders |= dict.fromkeys(sorted(found))
         else:
             raise UserError(f"No runs in {path}. Give run folders, folders that hold them, or a summary.json.")
-    return once_each([read_run(folder, metric) for folder in sorted(folders)] + summarised)
+    runs = [read_run(folder, metric) for folder in folders] + summarised
+    _mark_edited_modules(runs)
+    return once_each(runs)
+
+
+def _mark_edited_modules(runs: list[Row]) -> None:
+    """Where runs have had different versions of a module, its checksum becomes one of their settings."""
+    versions = defaultdict(set)
+    for run in runs:
+        for name, checksum in run.get("modules", {}).items():
+            versions[name].add(checksum)
+    for run in runs:
+        run["edited"] = {
+            f"{name}.py": f"{x:x}" for name, x in run.get("modules", {}).items() if len(versions[name]) > 1
+        }
 
 
 def _read_summary(path: Path, metric: str) -> list[Row]:
@@ -114,7 +142,7 @@ def once_each(runs: list[Row]) -> list[Row]:
         copies = alike[*name, repr(outcome(run))]
         if any(not contradict(copy, run) for copy in copies):
             continue
-        setting = (*name, json.dumps(kind(run), sort_keys=True))
+        setting = (*name, json.dumps([kind(run), run.get("label")], sort_keys=True))
         if setting in seen:
             kept.append({"left_out": f"a second run of {run['script']} on {run['env']} with seed {run['seed']}"})
             continue
@@ -136,7 +164,7 @@ def contradict(a: Row, b: Row) -> bool:
 
 def kind(run: Row) -> Row:
     """All that must agree for two runs of a script to be averaged."""
-    return run["settings"] | {"code": run.get("code"), "device": run["device"].split(":")[0]}
+    return run["settings"] | run.get("edited", {}) | {"code": run.get("code"), "device": run["device"].split(":")[0]}
 
 
 def varied(runs: list[Row]) -> set[str]:
@@ -147,13 +175,19 @@ def varied(runs: list[Row]) -> set[str]:
 
 
 def grouped(runs: list[Row]) -> Groups:
-    """By env, then by script, mode and whatever else differs, so that only seeds are ever averaged."""
+    """By env, then by label or script, mode and whatever else differs, so that only seeds are ever averaged."""
     kin = defaultdict(list)
+    trainers = defaultdict(set)
     for run in runs:
-        kin[run["env"], run["script"]].append(run)
-    differences = {key: varied(family) for key, family in kin.items()}
+        kin[run["env"], run["script"], run.get("label")].append(run)
+        trainers[run["env"], run.get("label")].add((run["script"], run["mode"]))
     groups: Groups = defaultdict(lambda: defaultdict(list))
+    differences = {key: varied(family) for key, family in kin.items()}
     for run in runs:
-        words = [f"{k}={v}" for k, v in kind(run).items() if k in differences[run["env"], run["script"]]]
-        groups[run["env"]][" ".join([run["script"], run["mode"], *words])].append(run)
+        key = (run["env"], run["script"], run.get("label"))
+        name = [run["script"], run["mode"]]
+        if run.get("label"):
+            name = [run["label"], *name] if len(trainers[run["env"], run["label"]]) > 1 else [run["label"]]
+        words = [f"{k}={v}" for k, v in kind(run).items() if k in differences[key]]
+        groups[run["env"]][" ".join(name + words)].append(run)
     return groups

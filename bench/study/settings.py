@@ -7,12 +7,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+from .. import legacy
+
 SWITCHES = ("lerp", "batched_values", "fused_adam", "lean_envs", "keep_heap", "channels_last", "onednn", "fuse_thin")
 SWITCHES += ("numpy_policy", "few_guards", "baseline", "compile", "cudagraphs")  # type: ignore[assignment]
 NOT_SETTINGS = {*SWITCHES, "env_id", "seed", "device", "num_threads", "async_envs", "run_dir", "resume", "log_every"}
 NOT_SETTINGS |= {"save_every", "eval_every", "capture_video", "track", "exp_name", "mode", "run_name", "wandb_id"}
 NOT_SETTINGS |= {"wandb_project_name", "wandb_entity", "wandb_group", "torch_version", "gymnasium_version"}
-NOT_SETTINGS |= {"numpy_version", "env_kwargs_typed", "observation_space", "action_space", "modules"}
+NOT_SETTINGS |= {"numpy_version", "env_kwargs_typed", "observation_space", "action_space", "modules", "wandb_run"}
 
 
 def settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -29,7 +31,7 @@ def mode(config: dict[str, Any]) -> str:
     """The switches as they would be typed. A mini doesn't record it."""
     words = [name for name in ("baseline", "compile", "cudagraphs") if config.get(name)]
     defaults = dict.fromkeys(("lerp", "batched_values"), not config["baseline"])
-    if "num_critics" in config and "save_every" in config:  # a mini without that flag batches on a CPU too
+    if "num_critics" in config and not legacy.batches_critics_by_default(config):
         defaults["batched_values"] &= config["compile"] and config["device"] != "cpu"
     for name, default in defaults.items():
         if config.get(name, default) != default:

@@ -7,17 +7,28 @@ import subprocess
 import time
 from typing import Any
 
-from ..scripts import UserError, need
+from ..errors import UserError
+from ..extras import need
 from .task import Task
 
 GRACE = 120  # seconds of warning before the time limit, in which a run saves
 
 
+def _grace(minutes: int) -> int:
+    return min(GRACE, 15 * minutes)
+
+
 class Job:
-    def __init__(self, task: Task, device: str) -> None:
-        self.task, self.device = task, device
+    def __init__(self, task: Task, device: str, minutes: int = 0) -> None:
+        self.task = task
+        self.device = device
+        self.minutes = minutes  # its time limit
 
     def __call__(self) -> None:
+        if self.task.finished:  # by another sweep, while this waited
+            return
+        # Slurm may warn a minute early, and starting us has taken some seconds.
+        self.warning_due = time.time() + 60 * self.minutes - _grace(self.minutes) - 90
         requeue = signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Slurm's warning would kill the script
         self.process = self.task.start("--device", self.device)
         signal.signal(signal.SIGUSR2, requeue)
@@ -33,16 +44,16 @@ class Job:
         return self.process.returncode
 
     def checkpoint(self) -> Any:
-        """submitit calls this on Slurm's warning, and requeues what it returns, if anything."""
+        """submitit calls this on Slurm's warning or a preemption, and requeues what it returns, if anything."""
         import submitit
 
         self.process.terminate()
         self.wait()
-        if not self.task.resumes:  # requeued, it would start from nothing and meet the same limit
+        if not self.task.resumes and time.time() > self.warning_due:  # requeued, it would meet the same limit
             with open(self.task.log, "a") as log:
                 print("error: a mini can't resume. Raise --time-limit, or use the full script.", file=log)
             return None
-        return submitit.helpers.DelayedSubmission(Job(self.task, self.device))
+        return submitit.helpers.DelayedSubmission(Job(self.task, self.device, self.minutes))
 
 
 def run_on_slurm(tasks: list[Task], options: Any) -> None:
@@ -58,7 +69,7 @@ def run_on_slurm(tasks: list[Task], options: Any) -> None:
     executor.update_parameters(
         job_name=options.out.name,
         time=options.time_limit,
-        signal_delay_s=min(GRACE, 15 * options.time_limit),
+        signal_delay_s=_grace(options.time_limit),
         additional_parameters={"requeue": True},
         **{name: value for name, value in wanted.items() if value},
     )
@@ -76,8 +87,9 @@ def run_on_slurm(tasks: list[Task], options: Any) -> None:
 
 
 def submit(executor: Any, tasks: list[Task], options: Any) -> list[Any]:
+    device = "cuda" if options.gpus else options.device
     with executor.batch():
-        return [executor.submit(Job(task, "cuda" if options.gpus else options.device)) for task in tasks]
+        return [executor.submit(Job(task, device, options.time_limit)) for task in tasks]
 
 
 def queued(array: str) -> bool:

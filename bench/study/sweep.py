@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import itertools
 import math
 import os
@@ -16,8 +17,9 @@ from typing import Any
 
 import tyro
 
-from .. import scripts
-from ..scripts import UserError
+from .. import arguments, loading, logs, modules, processes
+from ..errors import UserError
+from ..interface import describe
 from . import grid, settings, tuned
 from .slurm import run_on_slurm
 from .task import Task
@@ -34,7 +36,7 @@ class Options:
     out: Path = Path("runs/sweep")  # runs go to OUT/SCRIPT/ENV/MODE/seed-N
     device: str = "cpu"  # cuda takes this machine's GPUs in turn
     jobs: int = 0  # runs at a time; 0 is one per core or GPU, or no limit on Slurm
-    track: bool = False  # log to wandb, as one group named after OUT
+    track: bool = False  # log to wandb, with a group for the seeds of each setting
     slurm: bool = False  # submit a job array, and wait for it
     partition: str | None = None  # Slurm partition
     gpus: int = 0  # Slurm GPUs per run; implies --device cuda
@@ -43,6 +45,7 @@ class Options:
     # flags to cross, as learning_rate=1e-3,3e-4 hidden_sizes=[64,64],[256,256]
     grid: tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]] = ()
     tuned: bool = False  # start from each task's tuned flags
+    label: str | None = None  # names these runs in their folders, in wandb and in `report`
 
 
 def _names(flags: list[str]) -> set[str]:
@@ -73,14 +76,14 @@ def refuse_lost_flags(options: Options, flags: list[str]) -> None:
 
 def plan(options: Options, flags: list[str]) -> list[Task]:
     refuse_lost_flags(options, flags)
-    modules = {path: scripts.load(path) for path in map(scripts.find, options.scripts)}
-    axes = (options.seeds, modules, options.envs or [""], options.modes, grid.points(_axes(options)))
+    loaded = {path: loading.load(path) for path in map(loading.find, options.scripts)}
+    axes = (options.seeds, loaded, options.envs or [""], options.modes, grid.points(_axes(options)))
     if math.prod(map(len, axes)) > MOST_RUNS:
         raise UserError(f"That is over {MOST_RUNS:,} runs. Cross fewer values, or search with Optuna.")
     tasks: dict[Path, Task] = {}
     planned: dict[str, Path] = {}
     for seed, path, env, mode, point in itertools.product(*axes):
-        task, config = _task(options, flags, modules[path], seed, env, mode, point)
+        task, config = _task(options, flags, loaded[path], seed, env, mode, point)
         if task.folder in tasks:
             if tasks[task.folder].command != task.command:
                 raise UserError(
@@ -101,32 +104,50 @@ def _task(
     """One run, and the Args that it will have."""
     path = Path(module.__file__)
     out = options.out.resolve()
-    mini = hasattr(module, "Args") and scripts.is_mini(module)
+    resumes = not hasattr(module, "Args") or describe(module).resumes
     values = grid.typed(point, module)
     if options.tuned:
-        start = tuned.settings(scripts.algorithm(module), env or module.Args.env_id)
+        start = tuned.settings(describe(module).algorithm, env or module.Args.env_id)
         values = {name: value for name, value in start.items() if name not in _names(flags)} | values
 
-    command = [str(path), f"--seed={seed}", *scripts.mode_flags(mode)]
+    command = [str(path), f"--seed={seed}", *arguments.mode_flags(mode)]
     if env:
         command.append(f"--env-id={env}")
     if options.track:
-        command += ["--track"] if mini else ["--track", f"--wandb-group={out.name}"]
-    command += scripts.spelled(values) + flags
+        command.append("--track")
+    command += arguments.spelled(values) + flags
     config = wanted_config(module, [*command[1:], "--device", "cuda" if options.gpus else options.device])
 
-    folder = out / path.stem / (re.sub(r"[^\w.-]", "_", env) or "default") / mode
+    method = grid.safe_name(options.label) if options.label else path.stem
+    folder = out / method / (re.sub(r"[^\w.-]", "_", env) or "default") / mode
     folder = folder / grid.folder_name(point, config or {}) / f"seed-{seed}"
     paths = [*filter(None, [os.environ.get("PYTHONPATH")]), os.getcwd()]
-    variables = {"PYTHONPATH": os.pathsep.join(paths), "WANDB_RUN_GROUP": out.name}
-    return Task(folder, command, not mini, variables, path.read_bytes()), config
+    variables = {"PYTHONPATH": os.pathsep.join(paths)}
+    setting = [settings.fingerprint(path), settings.settings(config) if config else flags]
+    variables |= _wandb_variables(folder.relative_to(out.parent), options.label or path.stem, point, setting)
+    return Task(folder, command, resumes, variables, path.read_bytes(), options.label), config
+
+
+def _wandb_variables(folder: Path, label: str, point: dict[str, str], setting: list) -> dict[str, str]:
+    """A run is named after its folder. wandb takes 128 characters for a group, and 64 for a job type or a tag."""
+    place = folder.parent.as_posix()
+    digest = hashlib.sha256(repr([place, setting]).encode()).hexdigest()[:7]  # another sweep may share the rest
+    group = f"{place[-110:]}-{digest}"
+    tags = [folder.parts[0], label, *[f"{name}={value}" for name, value in point.items()]]
+    tags = [tag.replace(",", " ")[:64] for tag in tags] + os.environ.get("WANDB_TAGS", "").split(",")
+    return {
+        "WANDB_RUN_GROUP": group,
+        "WANDB_NAME": f"{group}/{folder.name}",
+        "WANDB_JOB_TYPE": label[:64],
+        "WANDB_TAGS": ",".join(filter(None, tags)),
+    }
 
 
 def wanted_config(module: Any, flags: list[str]) -> dict[str, Any] | None:
     """The Args that these flags give a new run, or None where only the run itself can tell."""
     if not hasattr(module, "Args"):
         return None
-    args = scripts.parse_args(module, flags)
+    args = arguments.parse_args(module, flags)
     with contextlib.suppress(Exception, SystemExit), contextlib.redirect_stdout(None):  # the env may not start here
         args = module.with_defaults(args) if hasattr(module, "with_defaults") else args
     return dataclasses.asdict(args)
@@ -135,12 +156,15 @@ def wanted_config(module: Any, flags: list[str]) -> dict[str, Any] | None:
 def reconcile(task: Task, config: dict[str, Any] | None) -> None:
     """Refuse a folder that holds another run's results, and mark one that holds this run's as finished."""
     marker, mend = task.folder / "finished", "Choose another --out, or delete that folder."
+    task.require_free()
     if not marker.exists() and not (task.folder / "checkpoint.pt").exists():
         if (task.folder / "config.json").exists() and config and task.resumes:
             compare_settings(task, config, mend)
         return
     if settings.code(task.folder) not in (None, settings.fingerprint(Path(task.command[0]))):
         raise UserError(f"{task.folder} was trained by another version of {task.command[0]}. {mend}")
+    for path in modules.edited(task.folder, logs.read_config(task.folder)):
+        raise UserError(f"{task.folder} was trained with another version of {path}. {mend}")
     if config is None:
         if not task.finished:
             raise UserError(f"{task.folder} was trained with other flags. {mend}")
@@ -152,7 +176,7 @@ def reconcile(task: Task, config: dict[str, Any] | None) -> None:
 
 def compare_settings(task: Task, config: dict[str, Any], mend: str) -> bool:
     """Whether the run is to go on to another length: the one change that a resume can make."""
-    saved = scripts.read_config(task.folder)
+    saved = logs.read_config(task.folder)
     old, new = settings.settings(saved), settings.settings(config)
     for name in ("env_id", "seed", "baseline", "compile", "cudagraphs"):
         old[name], new[name] = saved[name], config[name]
@@ -174,7 +198,7 @@ def local_slots(options: Options) -> list[str]:
         if not (devices := [f"cuda:{i}" for i in range(torch.cuda.device_count())]):
             raise UserError("This machine has no CUDA GPU. Drop --device cuda.")
     else:
-        devices = [options.device] * (scripts.cores() if options.device == "cpu" else 1)
+        devices = [options.device] * (processes.cores() if options.device == "cpu" else 1)
     return list(itertools.islice(itertools.cycle(devices), options.jobs or len(devices)))
 
 
@@ -186,7 +210,10 @@ def run_locally(tasks: list[Task], slots: list[str]) -> None:
         while waiting or running:
             while waiting and slots:
                 task, device = waiting.pop(), slots.pop(0)
-                running[task.start("--device", device)] = task, device
+                if task.finished:  # by another sweep, meanwhile
+                    slots.append(device)
+                else:
+                    running[task.start("--device", device)] = task, device
             time.sleep(0.1)
             for process in [process for process in running if process.poll() is not None]:
                 task, device = running.pop(process)
@@ -194,15 +221,21 @@ def run_locally(tasks: list[Task], slots: list[str]) -> None:
                 slots.append(device)
                 print("finished" if task.finished else "FAILED  ", task.folder, flush=True)
     except KeyboardInterrupt:
+        sys.exit("Stopped. Run the same command to continue.")
+    finally:
         for process in running:
             process.terminate()
         for process in running:
             process.wait()
-        sys.exit("Stopped. Run the same command to continue.")
 
 
 def main(options: Options, flags: list[str]) -> None:
-    tasks = plan(options, flags)
+    run(plan(options, flags), options)
+    print(f"All finished. Next: {loading.PROGRAM} report {shlex.quote(str(options.out))}")
+
+
+def run(tasks: list[Task], options: Options) -> None:
+    """Those that haven't finished."""
     todo = [task for task in tasks if not task.finished]
     print(f"{len(tasks)} runs: {len(tasks) - len(todo)} finished, {len(todo)} to go", flush=True)
     if todo and options.slurm:
@@ -215,4 +248,3 @@ def main(options: Options, flags: list[str]) -> None:
         print(f"Failed: {task.log}", *lines, sep="\n    ")
     if failed:
         sys.exit(f"{len(failed)} of {len(tasks)} runs failed.")
-    print(f"All finished. Next: {scripts.PROGRAM} report {shlex.quote(str(options.out))}")

@@ -7,8 +7,9 @@ from typing import Any
 
 import tyro
 
-from .. import scripts
-from ..scripts import UserError
+from .. import arguments, loading
+from ..errors import UserError
+from ..interface import describe
 
 
 @dataclasses.dataclass
@@ -42,13 +43,13 @@ def settings(algorithm: str, env: str) -> dict[str, Any]:
 def _algorithm(word: str) -> str:
     if word.lower() in table():
         return word.lower()
-    return scripts.algorithm(scripts.load(word))
+    return describe(loading.load(word)).algorithm
 
 
 def main(options: Options) -> None:
     if options.env:
         values = {"env_id": options.env} | settings(_algorithm(options.algorithm), options.env)
-        print(*scripts.spelled(values))
+        print(*arguments.spelled(values))
         return
     for algorithm in [_algorithm(options.algorithm)] if options.algorithm else table():
         print(f"{algorithm}:", *tasks(algorithm))

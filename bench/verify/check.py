@@ -15,8 +15,10 @@ from typing import Any
 import torch
 import tyro
 
-from .. import output, scripts
-from . import lockstep
+from .. import arguments, extras, loading, output
+from ..errors import UserError
+from ..interface import describe
+from . import lockstep, mistakes
 
 
 @dataclasses.dataclass
@@ -31,21 +33,29 @@ class Options:
 
 
 def short_run(module: Any, flags: list[str], updates: int, steps: int = 0) -> list[str]:
-    """Flags for a run of that many updates or steps, which wraps the replay and evaluates on the way."""
-    if "num_steps" in scripts.fields(module):
+    """Flags for a run of that many updates or steps, which wraps the replay and evaluates on the way.
+
+    A script with other names for its flags keeps its length, and is stopped from outside.
+    """
+    names = {*arguments.fields(module)}
+    if names >= {"num_envs", "num_steps", "num_minibatches", "update_epochs"}:
         flags = ["--num-steps=64", "--num-minibatches=4", "--update-epochs=4", *flags]
-        args = scripts.parse(module, flags)
+        args = arguments.parse(module, flags)
         size = args.num_steps * args.num_envs
         total = size * (math.ceil(steps / size) or max(updates // (args.num_minibatches * args.update_epochs), 2))
-    else:
-        args = scripts.parse(module, flags := ["--learning-starts=100", *flags])
-        total = steps or args.learning_starts + max(updates // args.gradient_steps, 8) * args.train_frequency
-        wanted = {"buffer_size": max(total - 4, 1)}
+    elif names >= {"learning_starts", "train_frequency"}:
+        args = arguments.parse(module, flags := ["--learning-starts=100", *flags])
+        width = args.num_envs if describe(module).batched else 1
+        rounds = max(updates // getattr(args, "gradient_steps", 1), 8)
+        total = steps or args.learning_starts + rounds * args.train_frequency * width
+        wanted = {"buffer_size": max(total - 4 * width, width)}
         if getattr(args, "target_network_frequency", 1) > 20:
             wanted["target_network_frequency"] = max(total // 8, 1)
-        flags = [*scripts.flags_for(module, **wanted), *flags]
-    evaluation = scripts.flags_for(module, eval_every=total * 5 // 6, eval_episodes=1, eval_max_steps=9, save_every=0)
-    return [*flags, f"--total-timesteps={total}", *evaluation]
+        flags = [*arguments.flags_for(module, **wanted), *flags]
+    else:
+        return flags
+    evaluation = {"eval_every": total * 5 // 6, "eval_episodes": 1, "eval_max_steps": 9, "save_every": 0}
+    return [*flags, f"--total-timesteps={total}", *arguments.flags_for(module, **evaluation)]
 
 
 def blame(error: BaseException, path: Path) -> str:
@@ -53,7 +63,7 @@ def blame(error: BaseException, path: Path) -> str:
     if isinstance(error, lockstep.Differs | SystemExit) or type(error).__name__ == "UserError":
         return str(error).removeprefix("error: ")
     source = path.read_text().splitlines()
-    ends = (scripts.FOOT, "# -------- That is all of", "def numpy_forward", "def speed_up")
+    ends = (loading.FOOT, "# -------- That is all of", "def numpy_forward", "def speed_up")
     foot = next((i for i, line in enumerate(source) if line.startswith(ends)), len(source))
     lines = [frame.lineno or 0 for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
     lines += map(int, re.findall(rf'{re.escape(path.name)}(?:", line |:)(\d+)', str(error)))
@@ -62,29 +72,25 @@ def blame(error: BaseException, path: Path) -> str:
     return f"{gist[:400]}\n    {path.name}:{line}: {source[line - 1].strip()}"
 
 
-def stray_tensors(agent: Any) -> list[str]:
-    """Those that .to(device) doesn't move."""
-    parts = agent.named_modules()
-    return [f"{name}.{key}".strip(".") for name, part in parts for key, x in vars(part).items() if torch.is_tensor(x)]
-
-
-def judge(path: Path, flags: list[str], mode: str, options: Options) -> output.Row:
+def judge(path: Path, flags: list[str], mode: str, options: Options, shortened: bool = True) -> output.Row:
     stand_in = "cudagraphs" in mode and options.device == "cpu"
     counters, fault = torch._dynamo.utils.counters, ""
     torch.compiler.reset()
     counters.clear()
     run = lockstep.Comparison(path, flags, mode, options.device, options.tolerance)
+    if not shortened:
+        run.most_updates = math.inf if options.steps else options.updates
+        run.most_steps = options.steps or math.inf
     try:
-        with lockstep.quiet():
+        with lockstep.quiet(), mistakes.choices_checked():
             run.run()
     except (Exception, SystemExit, lockstep.Differs) as error:
         if isinstance(error, SystemExit) and isinstance(error.code, int):  # a signal
             raise
         fault = blame(error, path)
     if not fault and not run.fast.updates:
-        raise scripts.UserError("No update ran, so there is nothing to compare. Raise --steps, or name it `update`.")
-    if not fault and stand_in and stray_tensors(run.fast.agent):
-        fault = f"{stray_tensors(run.fast.agent)[0]} would stay on the CPU. Make it an nn.Buffer."
+        raise UserError("No update ran, so there is nothing to compare. Raise --steps, or name it `update`.")
+    fault = fault or next(mistakes.in_agent(run.fast.agent, moves=stand_in), "")
     row: output.Row = {"mode": mode + " (stand-in)" * stand_in, "result": "FAIL" if fault else "ok"}
     if stand_in and run.fast.advice and run.fast.advice in fault:  # nothing is wrong with what it computes
         row["result"], fault = "stops: needs one graph", ""
@@ -99,20 +105,20 @@ def judge(path: Path, flags: list[str], mode: str, options: Options) -> output.R
 
 
 def check(options: Options, flags: list[str]) -> list[output.Row]:
-    path = scripts.find(options.script)
-    module = scripts.load(path)
-    flags = short_run(module, flags, options.updates, int(options.steps))
-    alone = [f"baseline+{name}" for name in scripts.eager_switches(module, options.device)]
+    path = loading.find(options.script)
+    module = loading.load(path)
+    short = short_run(module, flags, options.updates, int(options.steps))
+    alone = [f"baseline+{name}" for name in describe(module).eager_switches(options.device)]
     modes = options.modes or (*alone, "eager", "cudagraphs", "compile+cudagraphs", "compile")
     for mode in modes:
         words = {word.removeprefix("no_") for word in mode.replace("-", "_").split("+")}
-        if unknown := words - {"eager", *scripts.fields(module)}:
-            raise scripts.UserError(f"No switch {min(unknown)}. Join some of {scripts.switches(module)} with +.")
-    return [judge(path, flags, mode, options) for mode in modes]
+        if unknown := words - {"eager", *arguments.fields(module)}:
+            raise UserError(f"No switch {min(unknown)}. Join some of {describe(module).switches} with +.")
+    return [judge(path, short, mode, options, short != flags) for mode in modes]
 
 
 def main(options: Options, flags: list[str]) -> None:
-    scripts.require(options.device)
+    extras.require(options.device)
     print("Training each mode beside the baseline; compiling may take a minute.", flush=True)
     rows = check(options, flags)
     print(output.table(rows))

@@ -5,7 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from .. import output, scripts
+from .. import extras, loading, output
+from ..errors import UserError
 from ..speed import ablate, race
 
 FEWER_LAUNCHES = {"combo_kernels": True, "split_reductions": False}  # Inductor's options, not yet timed on a GPU
@@ -30,12 +31,12 @@ def fewer_launches(device: str, rounds: int = 7) -> list[output.Row]:
 
 
 def main(options: Options) -> None:
-    scripts.require("cuda")
-    if not (scripts.ROOT / "tests").is_dir():
-        raise scripts.UserError("The GPU tests aren't installed. Run ./benchmark.sh gpu in a checkout.")
+    extras.require("cuda")
+    if not (loading.ROOT / "tests").is_dir():
+        raise UserError("The GPU tests aren't installed. Run ./benchmark.sh gpu in a checkout.")
     tests = [sys.executable, "-m", "pytest", "-m", "gpu", "-k", "not atari and not lstm", "-n", "8"]
-    failed = subprocess.run(tests, cwd=scripts.ROOT).returncode
-    names = (*[f"{name}_mini" for name in scripts.CORE], *scripts.CORE)
+    failed = subprocess.run(tests, cwd=loading.ROOT).returncode
+    names = (*[f"{name}_mini" for name in loading.CORE], *loading.CORE)
     ablate.main(ablate.Options(names, each=False, cores=0, device="cuda", out=options.out), [])
     print(output.table(rows := fewer_launches("cuda")))
     output.write_json(options.out.with_stem(f"{options.out.stem}-launches"), "cuda", rows=rows)

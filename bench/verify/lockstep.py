@@ -5,6 +5,7 @@ tolerance serves a run of any length.
 """
 
 import contextlib
+import math
 import queue
 import random
 import tempfile
@@ -14,11 +15,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
 
-from .. import scripts
+from .. import arguments, loading
+from ..interface import describe
 from . import standin
 
 JUMP = 100  # a single update may differ by this many tolerances: rounding now and then flips a ReLU
@@ -30,38 +31,29 @@ class Differs(BaseException):
     """Not an Exception, so that nothing in the script catches it."""
 
 
-class _Acting(gym.ActionWrapper):
-    def __init__(self, env: gym.Env, act: Callable[[Any], Any]) -> None:
-        super().__init__(env)
-        self.act = act
-
-    def action(self, action: Any) -> Any:
-        return self.act(action)
+class Enough(BaseException):
+    """Ends a run whose flags couldn't shorten it."""
 
 
 class _Trainer:
     """One run, which calls `pause(kind, value)` at each action and update, and acts on what that returns."""
 
     def __init__(self, script: Path, pause: Callable[[str, Any], Any]) -> None:
-        self.module, self.pause = scripts.load(script), pause
+        self.module, self.pause = loading.load(script), pause
         self.agent: Any = None
         self.steps, self.updates = 0, 0
+        self.chosen: Any = None
         self.advice = ""  # what the script has said about a break in its graph
         module = self.module
         module._say = lambda text: None
         if hasattr(module, "_advice"):
             self._after(module, "_advice", self._hear)
         self._after(module.Agent, "__init__", lambda _, agent, *__: self._adopt(agent))
-        self._after(module, "speed_up" if scripts.is_mini(module) else "fast_update", self._watch_update)
-        if scripts.is_mini(module):
-            self._after(module, "make_env", lambda env, *_: _Acting(env, self._act))
-            self._after(module.Log, "record", lambda _, log, step, *__: setattr(self, "steps", max(self.steps, step)))
-            if hasattr(module, "Replay"):  # after a near tie, it must store the action that the env was given
-                add = module.Replay.add
-                module.Replay.add = lambda replay, *fields: add(replay, *self._as_played(fields))
-        else:
-            step = module.Envs.step
-            module.Envs.step = lambda envs, action: step(envs, self._act_in_place(action))
+        self._after(module, describe(module).speed_up, self._watch_update)
+        describe(module).watch_actions(self._act)
+        if hasattr(module, "Replay"):  # after a near tie, it must store the action that the env was given
+            add = module.Replay.add
+            module.Replay.add = lambda replay, *fields: add(replay, *self._as_played(fields))
 
     @staticmethod
     def _after(owner: Any, name: str, then: Callable[..., Any]) -> None:
@@ -87,25 +79,24 @@ class _Trainer:
 
         return update if "update" in getattr(fn, "__name__", "") else fast
 
-    def _act(self, action: Any) -> Any:
-        self.steps += 1
-        self.chosen, self.played = action, self.pause("action", action)
-        return self.played
+    def _act(self, action: Any, count: int) -> Any:
+        self.steps += count
+        self.chosen = action
+        self.played = self.pause("action", action)
+        if not np.ndim(action):
+            return self.played
+        action[...] = self.played  # so that the script stores it too
+        return action
 
     def _as_played(self, fields: tuple) -> tuple:
         if isinstance(self.chosen, int) and self.chosen != self.played:
             return fields[0], self.played, *fields[2:]
         return fields
 
-    def _act_in_place(self, action: np.ndarray) -> np.ndarray:
-        self.steps += len(action)
-        action[...] = self.pause("action", action)
-        return action
-
     def train(self, flags: list[str], mode: str, device: str) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            words = [*flags, *scripts.mode_flags(mode), "--device", device, "--run-dir", folder]
-            self.pause("end", self.module.train(scripts.parse_args(self.module, words)))
+            words = [*flags, *arguments.mode_flags(mode), "--device", device, "--run-dir", folder]
+            self.pause("end", self.module.train(arguments.parse_args(self.module, words)))
 
 
 class _Baseline:
@@ -161,6 +152,7 @@ class Comparison:
     """`run` raises Differs at the first action or tensor that leaves the baseline's."""
 
     def __init__(self, script: Path, flags: list[str], mode: str, device: str, tolerance: float) -> None:
+        self.most_updates = self.most_steps = math.inf
         self.script, self.flags, self.mode, self.device, self.tolerance = script, flags, mode, device, tolerance
         self.fast = _Trainer(script, self._compare)
         self.before: dict[str, torch.Tensor] = {}
@@ -174,7 +166,8 @@ class Comparison:
             self.baseline = stack.enter_context(contextlib.closing(_Baseline(self.script, self.flags, self.device)))
             if "cudagraphs" in self.mode and self.device == "cpu":
                 stack.enter_context(standin.fake_cuda(self.fast.module))
-            self.fast.train(self.flags, self.mode, self.device)
+            with contextlib.suppress(Enough):
+                self.fast.train(self.flags, self.mode, self.device)
 
     def _compare(self, kind: str, ours: Any) -> Any:
         their_kind, theirs = self.baseline.advance()
@@ -183,10 +176,12 @@ class Comparison:
         if kind != their_kind:
             raise Differs(f"after step {self.fast.steps} comes `{kind}`, where the baseline has `{their_kind}`.")
         if kind == "action":
-            self._compare_actions(np.asarray(ours), np.asarray(theirs))
+            self._compare_actions(*[torch.as_tensor(x).cpu().numpy() for x in (ours, theirs)])
         else:
             _forgive_noise(ours, theirs)
             self._compare_tensors(ours.state_dict(), theirs.state_dict())
+            if self.fast.updates >= self.most_updates or self.fast.steps >= self.most_steps:
+                raise Enough
         return theirs
 
     def _compare_actions(self, ours: np.ndarray, theirs: np.ndarray) -> None:

@@ -16,6 +16,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..interface import describe
+
 FACTORIES = {"zeros", "ones", "empty", "full", "arange", "linspace", "eye", "rand", "randn", "randint", "randperm"}
 
 
@@ -97,8 +99,8 @@ def fake_cuda(module: Any) -> Iterator[None]:
     def cpu(tensor: torch.Tensor) -> torch.Tensor:  # from a GPU it copies
         return real_cpu(tensor).clone()
 
-    def traced(fn: Any) -> Any:  # an interpreter's errors name the script's line
-        return cuda_graph(torch.fx.Interpreter(fn).run if isinstance(fn, torch.fx.GraphModule) else fn)
+    def traced(graph: Any, fn: Any) -> None:  # an interpreter's errors name the script's line
+        start_graph(graph, torch.fx.Interpreter(fn).run if isinstance(fn, torch.fx.GraphModule) else fn)
 
     def unchecked(args: Any) -> None:  # for a copy that refuses in its Args
         wanted, args.cudagraphs = args.cudagraphs, False
@@ -106,9 +108,9 @@ def fake_cuda(module: Any) -> Iterator[None]:
         args.cudagraphs = wanted
 
     stream, real_cpu, post_init = mock.Mock(), torch.Tensor.cpu, module.Args.__post_init__
-    checker = "_set_up" if hasattr(module, "_set_up") else "prepare_machine"  # it refuses --cudagraphs on a CPU
+    checker = describe(module).set_up  # it refuses --cudagraphs on a CPU
     prepare = getattr(module, checker, None)
-    cuda_graph: Any = getattr(module, "CudaGraph", None)
+    start_graph: Any = getattr(module, "CudaGraph", object).__init__
     fakes: dict[str, Any] = {"CUDAGraph": Graph, "graph": capture, "stream": contextlib.nullcontext}
     patches: list[Any] = [
         mock.patch.multiple(torch.cuda, Stream=lambda: stream, current_stream=lambda: stream, **fakes)
@@ -116,7 +118,7 @@ def fake_cuda(module: Any) -> Iterator[None]:
     patches.append(mock.patch.object(torch.Tensor, "cpu", cpu))
     if hasattr(module, "CudaGraph"):
         patches.append(mock.patch("torch._inductor.compile", lambda graph, *_: graph))
-        patches.append(mock.patch.object(module, "CudaGraph", traced))
+        patches.append(mock.patch.object(module.CudaGraph, "__init__", traced))
     else:  # a copy of a script that captures outside torch.compile
         patches.append(mock.patch.object(torch, "compile", lambda fn, **_: fn))
     if prepare:

@@ -5,6 +5,7 @@ Each venv holds torch's default build, of several GB. They are kept in --out, fo
 
 import dataclasses
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -14,8 +15,9 @@ import venv
 from pathlib import Path
 from typing import Literal
 
-from .. import output, scripts
-from ..scripts import UserError
+from .. import arguments, loading, output
+from ..errors import UserError
+from ..interface import describe
 
 Age = Literal["oldest", "newest"]
 
@@ -28,7 +30,7 @@ class Options:
 
 
 def requirements(age: Age) -> list[str]:
-    project = tomllib.loads((scripts.ROOT / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((loading.ROOT / "pyproject.toml").read_text())["project"]
     declared = project["dependencies"] + project["optional-dependencies"]["atari"]
     return [line.replace(">=", "==") for line in declared] if age == "oldest" else declared
 
@@ -38,37 +40,55 @@ def _install(folder: Path, age: Age) -> Path:
     venv.create(folder, with_pip=True)
     python = folder / "bin" / "python"
     print(f"Installing {shlex.join(requirements(age))}", flush=True)
-    if error := _run(python, "-m", "pip", "install", "--upgrade", "--no-compile", *requirements(age)):
-        raise UserError(f"pip failed: {error}")
+    # uv follows none of pip's settings, so no constraint there hides a release.
+    install = ["-m", "uv", "pip", "install", "--upgrade", "--python", python, *requirements(age)]
+    if error := _run(python, "-m", "pip", "install", "uv") or _run(python, *install):
+        raise UserError(f"Installing failed: {error}")
     return python
+
+
+def held_back(python: Path) -> str:
+    """A note, unless this venv's torch is the newest that is released for any Python."""
+    command = [python, "-m", "pip", "index", "versions", "--ignore-requires-python", "torch"]
+    listing = subprocess.run(command, capture_output=True, text=True).stdout
+    found = dict(re.findall(r"(INSTALLED|LATEST): +([\d.]+)", listing))
+    if len(found) < 2:
+        return "The index can't say which torch is the newest."
+    if found["INSTALLED"] != found["LATEST"]:
+        return "torch {LATEST} is out, but this Python, platform or uv's settings hold it at {INSTALLED}.".format(
+            **found
+        )
+    return ""
 
 
 def _run(*command: str | Path) -> str:
     """The last line of its errors, if it failed."""
-    result = subprocess.run(command, cwd=scripts.ROOT, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=loading.ROOT, capture_output=True, text=True)
     lines = result.stderr.strip().splitlines() or [f"exit code {result.returncode}"]
     return lines[-1] if result.returncode else ""
 
 
 def _small_flags(script: str) -> list[str]:
-    module = scripts.load(script)
-    flags = ["--hidden-sizes=16", *scripts.flags_for(module, batch_size=8, lstm_size=8, seq_len=2, start_e=0.3)]
-    if "atari" in scripts.algorithm(module):
+    module = loading.load(script)
+    flags = ["--hidden-sizes=16", *arguments.flags_for(module, batch_size=8, lstm_size=8, seq_len=2, start_e=0.3)]
+    if "atari" in describe(module).algorithm:
         flags += ["--env-id=bench.envs:Catch-v0", "--num-envs=2"]
-    return flags + scripts.flags_for(module, num_steps=16, buffer_size=1000, eval_episodes=1)
+    if describe(module).batched:
+        flags += ["--num-envs=4"]
+    return flags + arguments.flags_for(module, num_steps=16, buffer_size=1000, eval_episodes=1)
 
 
 def trial(python: Path, script: str) -> output.Row:
     """`check` in both graph modes, then a compiled run from the script's own command line."""
     flags = _small_flags(script)
-    short = scripts.flags_for(scripts.load(script), total_timesteps=200, learning_starts=100)
+    short = arguments.flags_for(loading.load(script), total_timesteps=200, learning_starts=100)
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "check.json")
         check = ["-m", "bench", "check", script, "--modes", "compile", "cudagraphs", "--updates=16", f"--out={report}"]
         checked = _run(python, *check, "--", *flags)
         if not checked:  # "right, but in 3 graphs" passes `check`, and not this
             checked = "; ".join({row["result"] for row in json.loads(report.read_text())["rows"]})
-        trained = _run(python, scripts.find(script), "--compile", *flags, *short, f"--run-dir={folder}/run")
+        trained = _run(python, loading.find(script), "--compile", *flags, *short, f"--run-dir={folder}/run")
     return {"script": Path(script).stem, "check": checked, "train": trained or "ok"}
 
 
@@ -79,17 +99,20 @@ def _versions(python: Path) -> str:
 
 
 def main(options: Options) -> None:
-    if scripts.ALGOS == scripts.ROOT:
+    if loading.ALGOS == loading.ROOT:
         raise UserError("This needs pyproject.toml. Run ./benchmark.sh versions in a checkout.")
-    paths = [scripts.find(name) for name in options.scripts] or sorted(scripts.ALGOS.glob("[a-z]*.py"))
+    paths = [loading.find(name) for name in options.scripts] or sorted(loading.ALGOS.glob("[a-z]*.py"))
     rows = []
+    notes = []
     for age in options.ages:
         python = _install(options.out.resolve() / age, age)
         libraries = _versions(python)
+        if age == "newest" and (note := held_back(python)):
+            notes.append(note)
         for path in paths:
             rows.append({"libraries": libraries} | trial(python, str(path)))
             print(*rows[-1].values(), flush=True)
-    print(output.table(rows))
-    output.write_json(options.out / "versions.json", "cpu", rows=rows)
+    print(output.table(rows), *notes, sep="\n")
+    output.write_json(options.out / "versions.json", "cpu", rows=rows, notes=notes)
     if any(row["check"] != "ok" or row["train"] != "ok" for row in rows):
         sys.exit("Some scripts failed.")

@@ -23,7 +23,7 @@ def test_sweep_goes_on_after_a_failure_and_skips_what_has_finished(tmp_path, cap
         out, good = capsys.readouterr().out, tmp_path / "study/dqn_fast/default/eager/seed-3"
         assert f"{finished} finished" in out and "sac_fast/default/eager/seed-3/log.txt" in out and "can't act" in out
         assert contents(good)["log.txt"].count(b"from step") == 1
-    assert wandb_records(next(good.glob("wandb/offline-run-*")), "run")[0].run_group == "study"
+    assert wandb_records(next(good.glob("wandb/offline-run-*")), "run")[0].run_group.startswith("study/dqn_fast/")
 
 
 def test_a_stopped_sweep_resumes(tmp_path):
@@ -104,7 +104,10 @@ def test_a_wider_grid_skips_the_points_that_have_run(tmp_path, capsys):
     sweep("dqn_mini", *flags, options=["--grid", "learning_rate=0.001,0.01"])
     assert "2 runs: 1 finished, 1 to go" in capsys.readouterr().out
     config = scripts.read_config(tmp_path / "study/dqn_mini/default/eager/learning_rate=0.01/seed-1")
-    assert (config["learning_rate"], config["num_threads"]) == (0.01, scripts.cores())  # a lone run gets the cores
+    assert (config["learning_rate"], config["num_threads"]) == (
+        0.01,
+        1,
+    )  # a second thread would crawl on a busy machine
 
 
 @pytest.mark.parametrize(
