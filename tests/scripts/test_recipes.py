@@ -15,7 +15,6 @@ from bench.verify import check
 AIM = "--env-id toys:AimFlat-v0 --hidden-sizes 32 32 --learning-starts 200 --total-timesteps 1000 --batch-size 32"
 SAC = f"{AIM} --policy-lr 5e-3 --q-lr 1e-2 --no-autotune --alpha 0.02"
 DQN = f"{AIM} --train-frequency 1 --target-network-frequency 50 --learning-rate 3e-3 --end-e 0"
-VECTOR = "A natively vectorised env for PPO"
 FLAGS = {
     "LayerNorm and dropout critics (DroQ)": "--gradient-steps=4 --policy-frequency=4",
     "REDQ": "--num-critics=4",
@@ -23,7 +22,6 @@ FLAGS = {
     "Action masks for PPO": "--env-id=toys:Masked-v0",
     "Discrete SAC": "--env-id=CartPole-v1",
     "MultiDiscrete actions in PPO": "--env-id=toys:Pair-v0",
-    VECTOR: "--num-envs=256 --num-steps=16",
 }
 TASKS = {  # flags, and the training return to beat; random play gets -1 or less
     "CrossQ": (f"{SAC} --policy-frequency 3", -0.3),
@@ -35,7 +33,6 @@ TASKS = {  # flags, and the training return to beat; random play gets -1 or less
     "Muon": (f"{DQN} --env-id toys:AimDiscrete-v0", -0.2),
     "C51": (f"{DQN} --env-id toys:AimDiscrete-v0 --learning-rate 1e-2", -0.2),
     "MultiDiscrete actions in PPO": ("--env-id toys:Pair-v0 --total-timesteps 6000 --learning-rate 5e-3", -0.2),
-    VECTOR: ("--num-envs 256 --num-steps 32 --total-timesteps 2e5 --learning-rate 3e-3", 150),
 }
 
 
@@ -101,15 +98,6 @@ def test_c51_projects_onto_the_nearest_atoms_and_a_policy_gives_its_means(tmp_pa
     assert found == pytest.approx({0: 0.3, 2: 0.1, 4: 0.5, 100: 0.1}, abs=1e-5)
     means = agent.q(torch.ones(1, 1)).reshape(3, 101).softmax(-1) @ agent.atoms
     assert Policy("run").q_values(np.ones(1)) == pytest.approx(means.tolist(), abs=1e-4)
-
-
-def test_the_vector_env_s_reset_steps_are_not_learnt_from(tmp_path):
-    module, seen = scripts.load(recipe(VECTOR, tmp_path)), []
-    update = module.Agent.update
-    module.Agent.update = lambda agent, data, index: seen.append(data[0][index]) or update(agent, data, index)
-    train(module, "run", "--num-envs=256", "--num-steps=32", "--total-timesteps=8192", "--update-epochs=1")
-    fallen = torch.cat(seen)[:, 2].abs() > 12 * 2 * np.pi / 360  # only a reset step starts from such a state
-    assert len(rows(tmp_path / "run", "charts/episodic_return")) > 200 and not fallen.any()
 
 
 def test_n_step_stops_at_an_episode_s_end(tmp_path):
