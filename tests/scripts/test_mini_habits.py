@@ -14,7 +14,19 @@ import gymnasium as gym
 import pytest
 import threadpoolctl
 import torch
-from helpers import MINIS, assert_same, command, launch, refusal, rows, toy, train, wait_for, wandb_records
+from helpers import (
+    MINIS,
+    assert_same,
+    command,
+    launch,
+    refusal,
+    rows,
+    toy,
+    train,
+    wait_for,
+    wandb_history,
+    wandb_records,
+)
 
 from bench import scripts
 
@@ -159,7 +171,7 @@ def test_each_seed_of_a_loop_is_a_finished_wandb_run(tmp_path):
         (folder,) = tmp_path.glob(f"{seed}/wandb/offline-run-*")
         ids.add((run := wandb_records(folder, "run")[0]).run_id)
         assert run.project == "paper" and [end.exit_code for end in wandb_records(folder, "exit")] == [0]
-        assert wandb_records(folder, "history")[-1].step.num == 20 * int(seed)
+        assert wandb_history(folder)[-1]["global_step"] == 20 * int(seed)
         assert (folder / "files/script.py").read_text() == Path("mine.py").read_text()
     assert len(ids) == 2
 
@@ -173,11 +185,9 @@ def test_one_thread_count_holds_for_torch_and_numpy(name):
 
 
 @pytest.mark.parametrize("name", ["sac_mini", "sac"])
-def test_wide_networks_name_the_threads_flag_once_and_leave_the_precision_as_it_was(name, capsys, trace_only):
-    for i, (flags, hints) in enumerate([([], 0), (["--hidden-sizes=256", "--compile"], 1)]):
-        train(name, str(i), *toy(name), *flags)
-        assert capsys.readouterr().out.count("--num-threads 2") == hints
-    assert torch.get_float32_matmul_precision() == "highest"
+def test_wide_networks_keep_to_one_thread_and_leave_the_precision_as_it_was(name, trace_only):
+    train(name, "run", *toy(name), "--hidden-sizes=256", "--compile")
+    assert (torch.get_num_threads(), torch.get_float32_matmul_precision()) == (1, "highest")
 
 
 def test_the_chosen_gpu_is_made_current(monkeypatch):

@@ -263,7 +263,10 @@ def test_format_1_weights_start_a_run_and_load_into_an_agent(name):
     assert_same(as_format_1(agent), old)
 
 
-def test_a_program_may_add_to_the_numpy_policy_s_ops():
-    module = scripts.load("dqn")
-    module.NumpyPolicy.OPS["aten.cos.default"] = "np.cos({0})"
-    assert module.NumpyPolicy(torch.cos)(torch.zeros(2).numpy()).tolist() == [1, 1]
+def test_a_program_may_add_to_the_numpy_policy_s_ops_and_any_op_still_gives_torch_s_result():
+    module, net = scripts.load("dqn"), scripts.load("dqn").mlp(3, 4, 2)
+    module.NumpyPolicy.OPS["aten.cos.default"] = "np.sin({0})"
+    x = torch.randn(5, 3)
+    ours = module.NumpyPolicy(lambda obs: net(obs).cos())(x.numpy())  # and grad mode is off, or numpy() would raise
+    torch.testing.assert_close(torch.from_numpy(ours), net(x).cos())
+    assert torch.is_grad_enabled()

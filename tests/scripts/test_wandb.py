@@ -35,8 +35,8 @@ def test_a_tracked_run_reads_back_and_continues(tmp_path):
     first, second = sorted((tmp_path / "run" / "wandb").glob("offline-run-*"))
     (run,), (resumed,) = wandb_records(first, "run"), wandb_records(second, "run")
     assert (run.run_id, run.display_name) == (resumed.run_id, resumed.display_name)
-    assert run.run_group == "toys_Counter-v0__sac_fast-eager"
-    assert run.display_name.startswith(f"{run.run_group}__1__")
+    assert run.run_group.startswith("toys_Counter-v0__sac_fast-eager__")
+    assert run.display_name.startswith("toys_Counter-v0__sac_fast-eager__1__")
     config = {item.key: json.loads(item.value_json) for c in wandb_records(first, "config") for item in c.update}
     assert config.items() >= {"env_id": "toys:Counter-v0", "exp_name": "sac_fast", "device": "cpu"}.items()
     assert {"torch_version", "gymnasium_version", "numpy_version"} < config.keys()

@@ -1,5 +1,6 @@
 """sweep --slurm against a real one-node Slurm on loopback."""
 
+import json
 import os
 import shutil
 import socket
@@ -96,7 +97,7 @@ def test_an_array_survives_a_time_limit_a_preemption_and_a_failure(cluster, tmp_
 
 def test_a_mini_that_meets_the_time_limit_fails_once(cluster, tmp_path):
     words = ["sweep", "--slurm", "--scripts=dqn_mini", "--modes=eager", "--seeds=1", "--out=study"]
-    command = [scripts.ROOT / "benchmark.sh", *words, "--", "--total-timesteps=1e9"]
+    command = [scripts.ROOT / "benchmark.sh", *words, "--time-limit=2", "--", "--total-timesteps=1e9"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as sweep:
         try:
             wait_for((tmp_path / "study/dqn_mini/default/eager/seed-1/script.py").exists)
@@ -106,3 +107,20 @@ def test_a_mini_that_meets_the_time_limit_fails_once(cluster, tmp_path):
             sweep.kill()
     assert "Raise --time-limit" in out and "1 of 1 runs failed" in out
     assert not list(tmp_path.glob("study/**/*.unfinished-*"))
+
+
+def test_a_preempted_mini_starts_again(cluster, tmp_path):
+    words = ["sweep", "--slurm", "--scripts=dqn_mini", "--modes=eager", "--seeds=1", "--out=study", "--"]
+    flags = ["--env-id=toys:Slow-v0", "--env-kwargs", json.dumps({"until": str(tmp_path / "hurry")})]
+    command = [scripts.ROOT / "benchmark.sh", *words, *flags, "--total-timesteps=2000", "--learning-starts=1999"]
+    folder = tmp_path / "study/dqn_mini/default/eager/seed-1"
+    with subprocess.Popen(command) as sweep:
+        try:
+            wait_for(lambda: (folder / "metrics.jsonl").exists() and rows(folder))
+            slurm("scancel", "--signal=USR2", slurm("squeue", "-h", "-o", "%i").strip())  # hours before its limit
+            wait_for((folder / "weights.pt").exists)
+            (tmp_path / "hurry").touch()
+            assert sweep.wait(180) == 0
+        finally:
+            sweep.kill()
+    assert rows(folder)[-1]["global_step"] == 2000 and len(list(folder.parent.glob("*.unfinished-*"))) == 1

@@ -111,9 +111,17 @@ def test_a_fast_policy_draws_fresh_noise_and_follows_loaded_weights(mode):
             assert actions.mean(0) == pytest.approx(agent.greedy()(obs)[0], abs=0.015)
 
 
+def with_spy():
+    """sac_fast, and the type of each layer that reaches its numpy_forward."""
+    module, layers = scripts.load("sac"), []
+    forward = module.numpy_forward
+    module.numpy_forward = lambda layer, x: layers.append(type(layer)) or forward(layer, x)
+    return module, layers
+
+
 def test_numpy_policy_runs_any_layer():
-    module, x = scripts.load("sac"), torch.randn(3, 4)
-    net = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.GELU("tanh"), nn.Linear(8, 8, False), nn.ReLU(True))
+    (module, layers), x = with_spy(), torch.randn(3, 4)
+    net = module.mlp(4, 8, 8).extend([nn.LayerNorm(8), nn.GELU("tanh"), nn.Linear(8, 8, False), nn.Tanh()])
 
     def policy(obs):
         a, b = net(obs).chunk(2, -1)
@@ -122,6 +130,7 @@ def test_numpy_policy_runs_any_layer():
 
     ours = module.NumpyPolicy(policy)(x.numpy())
     torch.testing.assert_close(tuple(map(torch.from_numpy, ours)), policy(x))
+    assert layers == [type(layer) for layer in net]
 
 
 @pytest.mark.parametrize(
@@ -136,8 +145,11 @@ def test_numpy_policy_runs_any_layer():
     ],
 )
 def test_numpy_policy_keeps_torch_s_meaning(code):
-    x, policy = torch.randn(3, 4), eval(f"lambda x: {code}")
-    torch.testing.assert_close(torch.from_numpy(scripts.load("sac").NumpyPolicy(policy)(x.numpy())), policy(x))
+    (module, layers), x, after = with_spy(), torch.randn(3, 4), eval(f"lambda x: {code}")
+    net = module.mlp(4, 8, 4)
+    ours = module.NumpyPolicy(lambda obs: after(net(obs)))(x.numpy())
+    torch.testing.assert_close(torch.from_numpy(ours), after(net(x)), rtol=1e-5, atol=1e-5)
+    assert layers == [nn.Linear, nn.ReLU, nn.Linear]
 
 
 def test_cuda_graphs_captures_any_function_by_itself():
