@@ -17,6 +17,7 @@ import gymnasium as gym
 
 from .. import arguments, loading, peer_models
 from ..interface import describe
+from . import vector_peers
 
 LEARNING_STARTS = 1000
 
@@ -81,7 +82,10 @@ if __name__ == "__main__":
     job, timer = json.loads(sys.argv[1]), Clock(int(sys.argv[2]))
     if "peer" in job:
         timer.schedule(settings := SimpleNamespace(**job["config"]))
-        peer_models.run_peer(lambda env: Clocked(env, timer), job["peer"], job["algo"], settings)
+        if job["algo"].endswith("_vector"):
+            vector_peers.run(timer.tick, job["peer"], settings)
+        else:
+            peer_models.run_peer(lambda env: Clocked(env, timer), job["peer"], job["algo"], settings)
     else:
         if options := job.pop("inductor", None):
             importlib.import_module("torch._inductor.config").patch(options).__enter__()

@@ -1,4 +1,4 @@
-"""Steps a second beside Stable-Baselines3, SBX and RLtools: same env, network, batch, updates, cores and clock."""
+"""Steps a second beside SB3, SBX, RLtools, rsl_rl and pure JAX: same env, network, batch, updates, cores and clock."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .. import arguments, extras, loading, output
 from ..errors import UserError
 from ..interface import describe
-from . import clock, race
+from . import clock, race, vector
 
 
 class Case(NamedTuple):
@@ -35,7 +35,7 @@ WORK += ["num_envs", "num_steps", "num_minibatches", "update_epochs"]  # what de
 
 @dataclasses.dataclass
 class Options:
-    cases: tuple[str, ...] = tuple(CASES)
+    cases: tuple[str, ...] = (*CASES, *vector.CASES)
     cores: int = 1  # cores that every contestant is pinned to, and its thread count; 0 is one thread, unpinned
     baseline: bool = True  # time our --baseline too
     rounds: int = 9  # timed windows per contestant
@@ -96,14 +96,13 @@ def _print_tables(rows: list[output.Row]) -> None:
         lines = [{title: name} | {row["case"]: case.get(name) for row, case in zip(rows, cases)} for name in names]
         print(output.table(lines), end="\n\n")
 
-    print(
-        "`ours` is the full script, `best peer` the faster of SB3 and SBX, and a `baseline` ratio is to the faster one."
-    )
+    print("`ours` is the full or the vector script, and `best peer` the fastest peer but RLtools.")
+    print("A `baseline` ratio is to the faster baseline.")
     show("steps a second", [{name: row[name] for name in row["_rates"]} for row in rows])
     show("ratio", [{name: row[name] for name in row if "/" in name and name not in row["_rates"]} for row in rows])
     for title in ("start s", "peak MB"):
-        if title in rows[0]:
-            show(title, [dict(zip(row["_rates"], row[title].split(" / "))) for row in rows])
+        if any(title in row for row in rows):
+            show(title, [dict(zip(row["_rates"], row.get(title, "").split(" / "))) for row in rows])
 
 
 def require_equal_settings(script: str, flags: list[str], config: output.Row) -> None:
@@ -115,13 +114,15 @@ def require_equal_settings(script: str, flags: list[str], config: output.Row) ->
 
 
 def main(options: Options) -> None:
-    if unknown := set(options.cases) - CASES.keys():
-        raise UserError(f"No case {', '.join(unknown)}. Choose from {', '.join(CASES)}.")
-    algos = {CASES[name].algo for name in options.cases}
+    cases: dict = CASES | vector.CASES
+    if unknown := set(options.cases) - cases.keys():
+        raise UserError(f"No case {', '.join(unknown)}. Choose from {', '.join(cases)}.")
+    algos = {cases[name].algo for name in options.cases}
     for script in options.scripts:
         if describe(loading.load(script)).algorithm not in algos:
             raise UserError(f"No case runs the algorithm of {script}. Add one to --cases.")
-    extras.need("`peers`", "stable_baselines3", "sbx", "sb3_contrib")
+    for name in options.cases:
+        extras.need(name, *getattr(cases[name], "needs", ("stable_baselines3", "sbx", "sb3_contrib")))
     if options.rltools:
         extras.need("--rltools", "rltools")
         if options.device != "cpu":
@@ -131,6 +132,6 @@ def main(options: Options) -> None:
     extras.require(options.device)
     rows = []
     for name in options.cases:
-        rows.append(measure(name, options))
+        rows.append((measure if name in CASES else vector.measure)(name, options))
         output.write_json(options.out, options.device, cores=options.cores, rows=rows)  # a later case may fail
     _print_tables(rows)

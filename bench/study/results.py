@@ -15,6 +15,7 @@ from . import settings
 POINTS = 50  # per curve
 RETURN = "charts/episodic_return"
 GREEDY = "eval/return_mean"
+STOPPED = "charts/stopped_early"  # a run that logs it has finished
 
 Groups = dict[str, dict[str, list[Row]]]  # the runs, by env and then by setting
 
@@ -38,9 +39,9 @@ def read_run(folder: Path, metric: str = RETURN) -> Row:
         }
     except (ValueError, KeyError, SyntaxError) as error:
         raise UserError(f"{folder} isn't a readable run ({error}). Leave it out, or mend it.") from None
-    log = logs.read(folder / "metrics.jsonl", {metric, GREEDY})
+    log = logs.read(folder / "metrics.jsonl", {metric, GREEDY, STOPPED})
     step, wall = log.last
-    if step < total:
+    if step < total and not len(log.points[STOPPED]):
         return run | {"left_out": f"{folder}: unfinished, {step:.0f}/{total}"}
     if _save_was_cut(folder):
         return run | {"left_out": f"{folder}: unfinished, as its last save was cut short"}

@@ -36,7 +36,7 @@ def main(options: Options) -> None:
         raise UserError("The GPU tests aren't installed. Run ./benchmark.sh gpu in a checkout.")
     tests = [sys.executable, "-m", "pytest", "-m", "gpu", "-k", "not atari and not lstm", "-n", "8"]
     failed = subprocess.run(tests, cwd=loading.ROOT).returncode
-    names = (*[f"{name}_mini" for name in loading.CORE], *loading.CORE)
+    names = (*[f"{name}_mini" for name in loading.CORE], *loading.CORE, "ppo_vector", "sac_vector")
     ablate.main(ablate.Options(names, each=False, cores=0, device="cuda", out=options.out), [])
     print(output.table(rows := fewer_launches("cuda")))
     output.write_json(options.out.with_stem(f"{options.out.stem}-launches"), "cuda", rows=rows)

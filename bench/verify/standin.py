@@ -102,6 +102,10 @@ def fake_cuda(module: Any) -> Iterator[None]:
     def traced(graph: Any, fn: Any) -> None:  # an interpreter's errors name the script's line
         start_graph(graph, torch.fx.Interpreter(fn).run if isinstance(fn, torch.fx.GraphModule) else fn)
 
+    def beside_a_gpu(*inputs: Any) -> Any:
+        module._device = "cpu:0"
+        return numpy_forward(*inputs)
+
     def unchecked(args: Any) -> None:  # for a copy that refuses in its Args
         wanted, args.cudagraphs = args.cudagraphs, False
         post_init(args)
@@ -121,6 +125,9 @@ def fake_cuda(module: Any) -> Iterator[None]:
         patches.append(mock.patch.object(module.CudaGraph, "__init__", traced))
     else:  # a copy of a script that captures outside torch.compile
         patches.append(mock.patch.object(torch, "compile", lambda fn, **_: fn))
+    if hasattr(module, "_device"):  # NumPy then acts on copies of the weights, as it does beside a GPU
+        patches.append(mock.patch.object(module, "numpy_forward", beside_a_gpu))
+        numpy_forward = module.numpy_forward
     if prepare:
         patches.append(mock.patch.object(module, checker, lambda a: prepare(replace(a, cudagraphs=False))))
     else:

@@ -6,7 +6,7 @@ from collections import deque
 import numpy as np
 import pytest
 import torch
-from helpers import RECIPE_PAGE, RECIPES, recent_return, recipe, rows, toy, train
+from helpers import RECIPE_PAGE, RECIPES, recent_return, recipe, toy, train
 
 from bench import scripts
 from bench.policy import Policy
