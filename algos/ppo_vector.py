@@ -42,6 +42,8 @@ import torch
 import tyro
 from torch import Tensor, nn
 
+_QUICK_TANH = {"cpp.use_decompose_tanh": True}  # SPEED: Inductor computes tanh from exp
+
 
 @dataclasses.dataclass
 class Args:
@@ -127,6 +129,7 @@ def linear(n_in: int, n_out: int, gain: float = math.sqrt(2)) -> nn.Linear:
     layer = nn.Linear(n_in, n_out)
     nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
+    layer.weight.data = layer.weight.data.T.contiguous().T  # SPEED: the layout that suits a matmul of many rows
     return layer
 
 
@@ -184,22 +187,22 @@ class Agent(nn.Module):
 
     def greedy(self, obs: Tensor) -> Tensor:
         """The likeliest action, [B] or [B, A]."""
-        out = self.actor(obs[:, : self.actor_dim])
+        out = self.actor(obs[..., : self.actor_dim])
         return out.argmax(-1) if self.discrete else out
 
     def explore(self, obs: Tensor) -> Tensor:
         """A sampled action: by Gumbel noise on logits, or normal noise on a mean."""
-        out = self.actor(obs[:, : self.actor_dim])
+        out = self.actor(obs[..., : self.actor_dim])
         if self.discrete:
             return (out - (-torch.rand_like(out).log()).log()).argmax(-1)
         return out + self.log_std.exp() * torch.randn_like(out)
 
     def score(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each action's log-probability, its state's value, and the policy's entropy there."""
-        out = self.actor(obs[:, : self.actor_dim])
+        out = self.actor(obs[..., : self.actor_dim])
         if self.discrete:
             log_p = out.log_softmax(-1)
-            log_prob = log_p.gather(-1, action[:, None]).squeeze(-1)
+            log_prob = log_p.gather(-1, action[..., None]).squeeze(-1)
             entropy = -(log_p.exp() * log_p).sum(-1)
         else:
             z = (action - out) / self.log_std.exp()
@@ -257,14 +260,16 @@ class Rollout:
         self.args = args
         self.agent = agent
         self.envs = envs
-        self.act = _on_a_gpu(self._act, args)
+        self.act = speed_up(self._act, args, **_QUICK_TANH)
+        self.score = speed_up(self._score, args, **_QUICK_TANH)
         shape = (args.num_steps, args.num_envs)
         mend = "Lower --num-steps or --num-envs."
         self.obs, self.next_obs = _allocate(2, *shape, agent.obs_dim, device=args.device, mend=mend)  # raw
         self.action = torch.empty(shape + envs.action_space.shape, device=args.device)
         self.outcomes = torch.empty(4, *shape, device=args.device)
         self.reward, self.terminated, self.truncated, self.real = self.outcomes  # a real row is a transition
-        self.log_prob, self.value, self.next_value = torch.empty(3, *shape, device=args.device)
+        self.scores = torch.empty(3, *shape, device=args.device)
+        self.log_prob, self.value, self.next_value = self.scores
         self.running_return = torch.zeros(args.num_envs, device=args.device)  # discounted
         if agent.discrete:
             self.action = self.action.long()
@@ -281,19 +286,14 @@ class Rollout:
             self.next_obs[t], *outcome = self.envs.step(self.action[t])
             self.outcomes[:, t] = torch.stack(outcome)
             if not self.args.batched_values:
-                self._score(slice(t, t + 1))
+                self.scores[:, t] = self.score(self.obs[t], self.action[t], self.next_obs[t])
         if self.args.batched_values:  # SPEED: one big pass, in place of one at each step
-            self._score(slice(None))
+            self.scores[:] = self.score(self.obs, self.action, self.next_obs)
 
-    def _score(self, steps: slice) -> None:
-        agent = self.agent
-        log_prob, value, _ = agent.score(
-            agent.obs_norm(self.obs[steps].flatten(0, 1)), self.action[steps].flatten(0, 1)
-        )
-        next_value = agent.critic(agent.obs_norm(self.next_obs[steps].flatten(0, 1)))
-        self.log_prob[steps] = log_prob.view(-1, self.args.num_envs)
-        self.value[steps] = value.view(-1, self.args.num_envs)
-        self.next_value[steps] = next_value.view(-1, self.args.num_envs)
+    def _score(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
+        log_prob, value, _ = self.agent.score(self.agent.obs_norm(obs), action)
+        next_value = self.agent.critic(self.agent.obs_norm(next_obs)).squeeze(-1)
+        return torch.stack([log_prob, value, next_value])
 
     def scaled_reward(self) -> Tensor:
         """The rewards over the spread of the discounted return, which this adds to."""
@@ -351,8 +351,7 @@ def train(args: Args) -> Agent:
     rollout = Rollout(args, agent, envs)
     size = args.num_steps * args.num_envs
 
-    quick_tanh = {"cpp.use_decompose_tanh": True}  # SPEED: Inductor computes tanh from exp
-    update = speed_up(agent.update, args, **quick_tanh)
+    update = speed_up(agent.update, args, **_QUICK_TANH)
     data: list[Tensor] = []  # written in place: a CUDA graph reads a list's tensors where they are
 
     with _VectorLog(args, envs, agent) as log:
@@ -408,7 +407,7 @@ class Envs:
         bounds = (space.low, space.high) if isinstance(space, gym.spaces.Box) else (-(2**62), 2**62)
         self.units = [torch.tensor(np.array(x, space.dtype), device=self.device) for x in (centre, radius, *bounds)]
         self.to_env = _on_a_gpu(self._to_env, args)
-        self.account = _on_a_gpu(self._account, args)
+        self.account = speed_up(self._account, args)
 
     def reset(self, seed: int) -> None:
         """Start every env's first episode. `obs` [N, O] is always the observation to act on."""

@@ -351,7 +351,7 @@ class Envs:
         bounds = (space.low, space.high) if isinstance(space, gym.spaces.Box) else (-(2**62), 2**62)
         self.units = [torch.tensor(np.array(x, space.dtype), device=self.device) for x in (centre, radius, *bounds)]
         self.to_env = _on_a_gpu(self._to_env, args)
-        self.account = _on_a_gpu(self._account, args)
+        self.account = speed_up(self._account, args)
 
     def reset(self, seed: int) -> None:
         """Start every env's first episode. `obs` [N, O] is always the observation to act on."""
