@@ -92,9 +92,9 @@ class Args:
         _require(self, 0, 1, "gamma gae_lambda")
         _require(self, 0, 2**32 - 1, "seed")
         _require(self, 0, math.inf, "learning_rate clip_coef vf_coef max_grad_norm target_kl log_every save_every")
-        _require(self, 1, 1e15, "total_timesteps num_steps num_minibatches update_epochs")
+        _require(self, 1, 1e15, "total_timesteps num_minibatches update_epochs")
         _require(self, 1, 16_384, "hidden_sizes num_threads")
-        _require(self, 1, 65_536, "num_envs")
+        _require(self, 1, 65_536, "num_envs num_steps")
         _require(self, 1e-6, 1e6, "initial_std")
         size = self.num_envs * self.num_steps
         if size % self.num_minibatches or size < 2 * self.num_minibatches:
@@ -263,16 +263,15 @@ class Rollout:
         self.act = speed_up(self._act, args, **_QUICK_TANH)
         self.score = speed_up(self._score, args, **_QUICK_TANH)
         shape = (args.num_steps, args.num_envs)
-        mend = "Lower --num-steps or --num-envs."
-        self.obs, self.next_obs = _allocate(2, *shape, agent.obs_dim, device=args.device, mend=mend)  # raw
-        self.action = torch.empty(shape + envs.action_space.shape, device=args.device)
+        with _explain("The rollout doesn't fit", "Lower --num-steps or --num-envs."):
+            self.obs, self.next_obs = torch.zeros(2, *shape, agent.obs_dim, device=args.device)  # raw
+        dtype = torch.long if agent.discrete else torch.float
+        self.action = torch.empty(shape + envs.action_space.shape, dtype=dtype, device=args.device)
         self.outcomes = torch.empty(4, *shape, device=args.device)
         self.reward, self.terminated, self.truncated, self.real = self.outcomes  # a real row is a transition
         self.scores = torch.empty(3, *shape, device=args.device)
         self.log_prob, self.value, self.next_value = self.scores
         self.running_return = torch.zeros(args.num_envs, device=args.device)  # discounted
-        if agent.discrete:
-            self.action = self.action.long()
 
     def _act(self) -> Tensor:
         return self.agent.explore(self.agent.obs_norm(self.envs.obs))
@@ -297,8 +296,6 @@ class Rollout:
 
     def scaled_reward(self) -> Tensor:
         """The rewards over the spread of the discounted return, which this adds to."""
-        if not self.args.norm_reward:
-            return self.reward
         decay = self.args.gamma * (1 - self.terminated) * (1 - self.truncated)
         returns = self.reward.clone()
         for t in range(self.args.num_steps):
@@ -309,7 +306,8 @@ class Rollout:
 
     def rows(self) -> list[Tensor]:
         """The rollout as Agent.update takes it: seven fields of T * N rows."""
-        advantage = gae(self, self.scaled_reward(), self.args)
+        reward = self.scaled_reward() if self.args.norm_reward else self.reward
+        advantage = gae(self, reward, self.args)
         obs = self.agent.obs_norm(self.obs)
         fields = [obs, self.action, self.log_prob, self.value, advantage, advantage + self.value, self.real]
         return [field.flatten(0, 1) for field in fields]
@@ -406,7 +404,6 @@ class Envs:
 
         bounds = (space.low, space.high) if isinstance(space, gym.spaces.Box) else (-(2**62), 2**62)
         self.units = [torch.tensor(np.array(x, space.dtype), device=self.device) for x in (centre, radius, *bounds)]
-        self.to_env = _on_a_gpu(self._to_env, args)
         self.account = speed_up(self._account, args)
 
     def reset(self, seed: int) -> None:
@@ -420,25 +417,24 @@ class Envs:
         self.resetting = torch.zeros(len(self.obs), dtype=torch.bool, device=self.device)
         self.running = torch.zeros(2, len(self.obs), device=self.device)  # each episode's return and length
         self.sums = torch.zeros(5, device=self.device)  # what `episodes` reads
-        self.warned = False
+        self.say_once = functools.cache(print)
 
     def step(self, action: Tensor) -> tuple[Tensor, ...]:
         """next_obs [N, O], then reward, terminated, truncated and real, [N] each, until the next call.
 
         next_obs is the true final observation where an episode ends. A row that isn't `real` is no transition.
         """
-        action = self.to_env(action).to(self.home, copy=True)  # the env may read it late
-        if isinstance(self.example, np.ndarray):
-            action = action.numpy()  # type: ignore[assignment]
-        elif not isinstance(self.example, Tensor):
-            action = self.example.__array_namespace__().from_dlpack(action)  # JAX
+        action = self.to_env(action).to(self.home)
+        if not isinstance(self.example, Tensor):
+            action = self.example.__array_namespace__().from_dlpack(action)  # NumPy or JAX
         obs, *outcome, info = self.env.step(action)
 
         obs = self.flat(self.observation_space, obs)
         final = obs if self.mode == "NextStep" else self._final(obs, info)
         return self.account(obs, final, *[_as_tensor(x).to(self.device).flatten() for x in outcome])
 
-    def _to_env(self, action: Tensor) -> Tensor:
+    def to_env(self, action: Tensor) -> Tensor:
+        """A new tensor, so the env may read it late."""
         centre, radius, low, high = self.units
         action = action.nan_to_num().to(centre.dtype)  # the log reports a divergence, which needn't crash the env
         return (centre + radius * action).clamp(low, high)
@@ -489,9 +485,8 @@ class Envs:
         self.sums.zero_()
         if broken:
             raise UserError("The env gave a NaN or infinite reward or observation. Fix the env.")
-        if unknown and not self.warned:
-            self.warned = True
-            print('The env gives no info["final_obs"], so the step that meets a time limit isn\'t learnt from.')
+        if unknown:
+            self.say_once('The env gives no info["final_obs"], so the step that meets a time limit isn\'t learnt from.')
         if not count:
             return {}
         return {
@@ -517,20 +512,6 @@ def _actor_dim(space: Any) -> int:
     """How many of a flat observation's first columns the actor sees."""
     parts = space.items() if isinstance(space, gym.spaces.Dict) else [("", space)]
     return sum(gym.spaces.flatdim(part) for key, part in parts if not _is_privileged(key))
-
-
-def _allocate(*shape: int, device: str, mend: str) -> Tensor:
-    """torch.empty, refused now if it can't fit: Linux would grant it, then kill the run as it fills."""
-    size = 4 * math.prod(shape)
-    with _explain(f"{size / 1e9:.1f} GB don't fit", mend):
-        if device == "cpu" and os.name == "posix" and size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-            raise MemoryError("that is more than this machine has")
-        return torch.empty(shape, device=device)
-
-
-def _on_a_gpu(fn: Callable, args: Args) -> Callable:
-    """speed_up(fn), for a few small ops. On a CPU they wouldn't win back their compiling."""
-    return speed_up(fn, args) if args.device != "cpu" or args.cudagraphs else fn
 
 
 class Optimizer(nn.Module):
@@ -822,6 +803,18 @@ class CudaGraph:
         return out
 
 
+def _choose_matmuls(args: Args) -> None:
+    """--tf32, or else the fastest that keep float32."""
+    if args.tf32:
+        torch.set_float32_matmul_precision("high")
+    elif args.compile and args.device == "cpu" and "AMD" in str(torch.cpu.get_capabilities()):
+        # SPEED: oneDNN uses AMD's AVX-512 and MKL doesn't. Allowing bf16 is torch's only way to pick it.
+        torch.set_float32_matmul_precision("medium")
+        x = torch.full((256, 256), 1 + 2**-20)  # fewer bits would round this to 1
+        if not x.equal(x @ torch.eye(256)):
+            torch.set_float32_matmul_precision("highest")
+
+
 def tune_cpu(args: Args) -> None:
     """Settings for the whole process."""
     torch.set_num_threads(args.num_threads)
@@ -998,9 +991,8 @@ class _VectorLog(Log):
         super().__init__(args, envs.env, agent=agent)
         self.envs = envs
         self.callback(envs.close)
-        if args.tf32:  # until the run ends
-            self.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("high")
+        self.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        _choose_matmuls(args)  # until the run ends
 
     def _report(self, step: int, stats: dict) -> None:
         episodes = self.envs.episodes()

@@ -172,7 +172,7 @@ class Replay:
         self.capacity = args.buffer_size
         self.widths = [obs_dim, action_dim, 1, obs_dim, 1]
         # One more row takes the steps that are no transitions: leaving them out would wait for the device.
-        self.rows = _allocate(self.capacity + 1, sum(self.widths), device=args.device, mend="Lower --buffer-size.")
+        self.rows = _allocate(self.capacity + 1, sum(self.widths), device=args.device)
         self.rows[0] = 0  # what a batch holds until there is a transition
         self.count = torch.tensor(0, device=args.device)  # transitions ever added
 
@@ -350,7 +350,6 @@ class Envs:
 
         bounds = (space.low, space.high) if isinstance(space, gym.spaces.Box) else (-(2**62), 2**62)
         self.units = [torch.tensor(np.array(x, space.dtype), device=self.device) for x in (centre, radius, *bounds)]
-        self.to_env = _on_a_gpu(self._to_env, args)
         self.account = speed_up(self._account, args)
 
     def reset(self, seed: int) -> None:
@@ -364,25 +363,24 @@ class Envs:
         self.resetting = torch.zeros(len(self.obs), dtype=torch.bool, device=self.device)
         self.running = torch.zeros(2, len(self.obs), device=self.device)  # each episode's return and length
         self.sums = torch.zeros(5, device=self.device)  # what `episodes` reads
-        self.warned = False
+        self.say_once = functools.cache(print)
 
     def step(self, action: Tensor) -> tuple[Tensor, ...]:
         """next_obs [N, O], then reward, terminated, truncated and real, [N] each, until the next call.
 
         next_obs is the true final observation where an episode ends. A row that isn't `real` is no transition.
         """
-        action = self.to_env(action).to(self.home, copy=True)  # the env may read it late
-        if isinstance(self.example, np.ndarray):
-            action = action.numpy()  # type: ignore[assignment]
-        elif not isinstance(self.example, Tensor):
-            action = self.example.__array_namespace__().from_dlpack(action)  # JAX
+        action = self.to_env(action).to(self.home)
+        if not isinstance(self.example, Tensor):
+            action = self.example.__array_namespace__().from_dlpack(action)  # NumPy or JAX
         obs, *outcome, info = self.env.step(action)
 
         obs = self.flat(self.observation_space, obs)
         final = obs if self.mode == "NextStep" else self._final(obs, info)
         return self.account(obs, final, *[_as_tensor(x).to(self.device).flatten() for x in outcome])
 
-    def _to_env(self, action: Tensor) -> Tensor:
+    def to_env(self, action: Tensor) -> Tensor:
+        """A new tensor, so the env may read it late."""
         centre, radius, low, high = self.units
         action = action.nan_to_num().to(centre.dtype)  # the log reports a divergence, which needn't crash the env
         return (centre + radius * action).clamp(low, high)
@@ -433,9 +431,8 @@ class Envs:
         self.sums.zero_()
         if broken:
             raise UserError("The env gave a NaN or infinite reward or observation. Fix the env.")
-        if unknown and not self.warned:
-            self.warned = True
-            print('The env gives no info["final_obs"], so the step that meets a time limit isn\'t learnt from.')
+        if unknown:
+            self.say_once('The env gives no info["final_obs"], so the step that meets a time limit isn\'t learnt from.')
         if not count:
             return {}
         return {
@@ -463,10 +460,10 @@ def _actor_dim(space: Any) -> int:
     return sum(gym.spaces.flatdim(part) for key, part in parts if not _is_privileged(key))
 
 
-def _allocate(*shape: int, device: str, mend: str) -> Tensor:
+def _allocate(*shape: int, device: str) -> Tensor:
     """torch.empty, refused now if it can't fit: Linux would grant it, then kill the run as it fills."""
     size = 4 * math.prod(shape)
-    with _explain(f"{size / 1e9:.1f} GB don't fit", mend):
+    with _explain(f"{size / 1e9:.1f} GB don't fit", "Lower --buffer-size."):
         if device == "cpu" and os.name == "posix" and size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
             raise MemoryError("that is more than this machine has")
         return torch.empty(shape, device=device)
@@ -795,6 +792,18 @@ class CudaGraph:
         return out
 
 
+def _choose_matmuls(args: Args) -> None:
+    """--tf32, or else the fastest that keep float32."""
+    if args.tf32:
+        torch.set_float32_matmul_precision("high")
+    elif args.compile and args.device == "cpu" and "AMD" in str(torch.cpu.get_capabilities()):
+        # SPEED: oneDNN uses AMD's AVX-512 and MKL doesn't. Allowing bf16 is torch's only way to pick it.
+        torch.set_float32_matmul_precision("medium")
+        x = torch.full((256, 256), 1 + 2**-20)  # fewer bits would round this to 1
+        if not x.equal(x @ torch.eye(256)):
+            torch.set_float32_matmul_precision("highest")
+
+
 def tune_cpu(args: Args) -> None:
     """Settings for the whole process."""
     torch.set_num_threads(args.num_threads)
@@ -971,9 +980,8 @@ class _VectorLog(Log):
         super().__init__(args, envs.env, agent=agent)
         self.envs = envs
         self.callback(envs.close)
-        if args.tf32:  # until the run ends
-            self.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("high")
+        self.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        _choose_matmuls(args)  # until the run ends
 
     def _report(self, step: int, stats: dict) -> None:
         episodes = self.envs.episodes()

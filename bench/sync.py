@@ -30,7 +30,7 @@ SHARED = [  # top-level definitions, and the scripts in which they are the same 
     ("_batched_forward _stacked_weights", "sac td3"),
     ("tune_cpu _set_up _unseeding _seed Log UserError _explain _whole_number parse_args", f"{MINIS} {VECTOR}"),
     ("_training_env _Adapter _open_log", MINIS),
-    ("Envs _as_tensor _is_privileged _actor_dim _allocate _on_a_gpu _VectorLog", VECTOR),
+    ("Envs _as_tensor _is_privileged _actor_dim _VectorLog _choose_matmuls", VECTOR),
     ("mlp Actor Critics polyak _trained_by _batched_forward _unedited", "sac_mini sac_vector"),
     ("action_units", "ppo_mini ppo_vector"),
     ("polyak", "sac_mini td3_mini dqn_mini sac td3 dqn dqn_atari"),
