@@ -4,7 +4,7 @@ import functools
 import inspect
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,12 @@ from torch import Tensor
 
 from . import observations, runs, values
 from .errors import UserError
-from .observations import leaves as leaves
 from .vector_wrappers import VectorLayers
 from .wrappers import Layers
+
+
+def leaves(space: Any, value: Any = None, name: str = "obs") -> Iterator[tuple[str, Any, Any]]:
+    return observations.leaves(space, value, name)
 
 
 class _Episode:
