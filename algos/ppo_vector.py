@@ -273,15 +273,15 @@ class Rollout:
         self.log_prob, self.value, self.next_value = self.scores
         self.running_return = torch.zeros(args.num_envs, device=args.device)  # discounted
 
-    def _act(self) -> Tensor:
-        return self.agent.explore(self.agent.obs_norm(self.envs.obs))
+    def _act(self, obs: Tensor) -> Tensor:
+        return self.agent.explore(self.agent.obs_norm(obs))
 
     @torch.no_grad()
     def play(self) -> None:
         """Fill the rollout, on normalisers that stand still."""
         for t in range(self.args.num_steps):
             self.obs[t] = self.envs.obs
-            self.action[t] = self.act()
+            self.action[t] = self.act(self.envs.obs)
             self.next_obs[t], *outcome = self.envs.step(self.action[t])
             self.outcomes[:, t] = torch.stack(outcome)
             if not self.args.batched_values:
