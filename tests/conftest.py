@@ -2,6 +2,7 @@ import fnmatch
 import os
 import signal
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -40,3 +41,12 @@ def trace_only(request, monkeypatch):
     """--compile with Dynamo's graphs and guards, but without the 20 seconds that Inductor takes for each."""
     if not request.config.getoption("--inductor"):
         monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph)
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    """ManiSkill and Isaac Lab, as far as their recipes use them."""
+    import batched
+
+    for name, members in batched.simulator_modules().items():
+        monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(**members))

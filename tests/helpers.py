@@ -16,6 +16,7 @@ from bench.verify import check
 CORE = list(scripts.CORE)
 ALL = [*CORE, "ppo_atari", "dqn_atari", "ppo_lstm"]
 MINIS = [f"{name}_mini" for name in CORE]
+VECTOR = ["ppo_vector", "sac_vector"]
 RECIPE_PAGE = (scripts.ROOT / "docs" / "recipes.md").read_text()
 RECIPES = re.findall(r"^## ([^\n]+)\n(?:(?!^## ).)*?```diff\n--- (\w+)\.py\n(.*?)```", RECIPE_PAGE, re.S | re.M)
 RECIPES = {title: (script, diff) for title, script, diff in RECIPES}
@@ -36,6 +37,9 @@ CASES = {  # small runs on real tasks, for check
     "dqn_mini": ("dqn_mini", [*SMALL, "--tau=0.5", "--gradient-steps=2", "--start-e=0.3"]),
     "ppo_mini": ("ppo_mini", [*SMALL, "--target-kl=0.5"]),
     "ppo_mini-box": ("ppo_mini", [*SMALL, "--env-id=Pendulum-v1", "--num-envs=2"]),
+    "ppo_vector": ("ppo_vector", [*SMALL, "--num-envs=4", "--target-kl=0.5"]),
+    "ppo_vector-box": ("ppo_vector", [*SMALL, "--env-id=bench.simulators:torch/Pendulum-v1", "--num-envs=4"]),
+    "sac_vector": ("sac_vector", [*SMALL, "--batch-size=32", "--num-envs=4", "--env-id=batched:Counting-v0"]),
 }
 
 
@@ -61,6 +65,13 @@ def toy(name, env="Counter", **kwargs):
     return flags + ["--learning-starts=12", "--batch-size=4", "--buffer-size=1000", "--train-frequency=2"]
 
 
+def counting(name, env="Counting", **habits):
+    """Flags for 12 steps of 6 counting envs, in a vector script."""
+    flags = [f"--env-id=batched:{env}-v0", "--env-kwargs", json.dumps(habits), "--num-envs=6", "--hidden-sizes=8"]
+    flags += ["--total-timesteps=72"]
+    return flags + (["--num-steps=12"] if "ppo" in name else ["--learning-starts=30", "--batch-size=4"])
+
+
 def toy_updates(name):
     """The gradient steps in a run of toy(name)."""
     return 4 * 2 * 2 if name.startswith("ppo") else (48 - 12) // 2
@@ -81,12 +92,12 @@ def recent_return(folder):
     return sum(returns) / len(returns)
 
 
-def recipe(title, folder):
-    """A copy of a script with that recipe's diff applied."""
+def recipe(title, folder, name=None):
+    """A copy of its script, or of the one named, with that recipe's diff applied."""
     script, diff = RECIPES[title]
     hunks = [hunk.splitlines(keepends=True) for hunk in diff.split("@@\n")]
     pairs = [["".join(line[1:] for line in hunk if line[0] != skip) for skip in "+-"] for hunk in hunks]
-    return edited(script, folder, *pairs)
+    return edited(name or script, folder, *pairs)
 
 
 def build(name, *flags):

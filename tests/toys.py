@@ -282,3 +282,28 @@ class Keyed(gym.Env):
 
 gym.register("Informer-v0", Informer, disable_env_checker=True)
 gym.register("Keyed-v0", Keyed, disable_env_checker=True)
+
+
+class Reach(gym.Env):
+    """Five steps along a line, towards a goal that is out of reach."""
+
+    line = spaces.Box(-9, 9, (1,))
+    observation_space = spaces.Dict(achieved_goal=line, desired_goal=line, observation=line)
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def observe(self):
+        return {"achieved_goal": self.at, "desired_goal": np.float32([9]), "observation": self.at}
+
+    def compute_reward(self, achieved, desired, info):
+        return -float(abs(achieved - desired).item() > 0.05)
+
+    def reset(self, *, seed=None, options=None):
+        self.at = np.zeros(1, np.float32)
+        return self.observe(), {}
+
+    def step(self, action):
+        self.at = self.at + action
+        return self.observe(), self.compute_reward(self.at, 9, {}), False, False, {}
+
+
+gym.register("Reach-v0", Reach, max_episode_steps=5)

@@ -1,20 +1,25 @@
 """Every diff in docs/recipes.md applies, trains, compiles to one graph per branch, and matches its baseline."""
 
 import copy
+import os
+import subprocess
+import sys
 from collections import deque
 
 import numpy as np
 import pytest
 import torch
-from helpers import RECIPE_PAGE, RECIPES, recent_return, recipe, toy, train
+from helpers import RECIPE_PAGE, RECIPES, assert_same, recent_return, recipe, refusal, toy, train
 
 from bench import scripts
 from bench.policy import Policy
+from bench.study import report
 from bench.verify import check
 
 AIM = "--env-id toys:AimFlat-v0 --hidden-sizes 32 32 --learning-starts 200 --total-timesteps 1000 --batch-size 32"
 SAC = f"{AIM} --policy-lr 5e-3 --q-lr 1e-2 --no-autotune --alpha 0.02"
 DQN = f"{AIM} --train-frequency 1 --target-network-frequency 50 --learning-rate 3e-3 --end-e 0"
+MANY = "--num-envs 16 --hidden-sizes 32 32 --log-every 32"
 FLAGS = {
     "LayerNorm and dropout critics (DroQ)": "--gradient-steps=4 --policy-frequency=4",
     "REDQ": "--num-critics=4",
@@ -22,6 +27,12 @@ FLAGS = {
     "Action masks for PPO": "--env-id=toys:Masked-v0",
     "Discrete SAC": "--env-id=CartPole-v1",
     "MultiDiscrete actions in PPO": "--env-id=toys:Pair-v0",
+    "Hindsight replay": "--env-id=toys:Reach-v0",
+    "ManiSkill": "--env-id=PickCube-v1 --num-envs=4",
+    "Isaac Lab": "--env-id=Isaac-Cartpole-v0 --num-envs=4",
+    "FastTD3": "--num-envs=4 --batch-size=16",
+    "PQN": "--num-envs=4",
+    "One PPO run over several processes": "--num-envs=4",
 }
 TASKS = {  # flags, and the training return to beat; random play gets -1 or less
     "CrossQ": (f"{SAC} --policy-frequency 3", -0.3),
@@ -33,24 +44,28 @@ TASKS = {  # flags, and the training return to beat; random play gets -1 or less
     "Muon": (f"{DQN} --env-id toys:AimDiscrete-v0", -0.2),
     "C51": (f"{DQN} --env-id toys:AimDiscrete-v0 --learning-rate 1e-2", -0.2),
     "MultiDiscrete actions in PPO": ("--env-id toys:Pair-v0 --total-timesteps 6000 --learning-rate 5e-3", -0.2),
+    "PQN": (f"{MANY} --env-id toys:AimDiscrete-v0 --num-steps 8 --total-timesteps 12000 --learning-rate 1e-2", -0.2),
+    "FastTD3": (f"{MANY} --env-id toys:AimFlat-v0 --total-timesteps 6400 --learning-starts 320 --q-lr 1e-2", -0.6),
 }
 
 
 def test_all_recipes_are_found():
-    assert len(RECIPES) == RECIPE_PAGE.count("```diff") == 17
+    assert len(RECIPES) == RECIPE_PAGE.count("```diff") == 24
 
 
 @pytest.mark.parametrize("title", RECIPES)
-def test_recipe(title, tmp_path, trace_only):
+def test_recipe(title, tmp_path, trace_only, stand_ins):
     flags = ["--hidden-sizes=16", *FLAGS.get(title, "").split()]
     captured, compiled = check.check(check.Options(recipe(title, tmp_path), ("cudagraphs", "compile"), 16), flags)
     assert [captured.get("_fault"), compiled.get("_fault")] == [None, None]
     branches = 2 if RECIPES[title][0].startswith("td3") or "DroQ" in title else 1
-    assert compiled["graphs"] == branches
+    bookkeeping = {"ppo_vector": 3, "sac_vector": 1}.get(RECIPES[title][0], 0)  # acting, scoring and the envs' sums
+    late_final_obs = title in ("ManiSkill", "Isaac Lab")  # the sums have a graph with it, and one without
+    assert compiled["graphs"] == branches + bookkeeping + late_final_obs
 
 
 @pytest.mark.parametrize("title", TASKS)
-@pytest.mark.quick("C51", "Muon", "Prioritised replay")
+@pytest.mark.quick("C51", "Muon", "Prioritised replay", "PQN", "FastTD3")
 def test_recipe_learns(title, tmp_path):
     flags, bar = TASKS[title]
     train(recipe(title, tmp_path), "run", *flags.split())
@@ -106,3 +121,55 @@ def test_n_step_stops_at_an_episode_s_end(tmp_path):
     window = deque((np.full((2, 1), t), no, np.ones(2), np.full((2, 1), t + 1), no, ends[t]) for t in range(3))
     _, _, reward, next_obs, _, discount = module.n_step(window, 0.5)
     assert (reward.tolist(), next_obs.tolist(), discount.tolist()) == ([1.75, 1.5], [[3], [2]], [0.125, 0.25])
+
+
+def kept_replay(module):
+    replays, init = [], module.Replay.__init__
+    module.Replay.__init__ = lambda replay, *inputs: replays.append(replay) or init(replay, *inputs)
+    return replays
+
+
+def test_hindsight_stores_goals_that_were_reached_later_with_their_rewards(tmp_path):
+    module, added = scripts.load(recipe("Hindsight replay", tmp_path)), []
+    add = module.Replay.add
+    module.Replay.add = lambda replay, *row: added.append(row) or add(replay, *row)
+    train(module, "run", "--env-id=toys:Reach-v0", "--hidden-sizes=8", "--learning-starts=4", "--total-timesteps=5")
+    assert len(added) == 5 + 4 * 5 and [row[2] for row in added[:5]] == [-1] * 5
+    reached = [row[3][0] for row in added[:5]]
+    for i, (obs, action, reward, next_obs, _) in enumerate(added[5:]):
+        real = added[i // 4]
+        assert (obs[0], action, next_obs[0]) == (real[0][0], real[1], real[3][0])
+        assert obs[1] == next_obs[1] in reached[i // 4 :] and reward == -(abs(next_obs[0] - obs[1]) > 0.05).item()
+
+
+def test_demonstrations_fill_the_replay_in_the_agent_s_units(tmp_path):
+    module = scripts.load(recipe("Filling the replay from demonstrations", tmp_path))
+    replays = kept_replay(module)
+    demos = {"obs": [[7], [8]], "action": [[0, 10], [0.75, -5]], "reward": [5, 6], "next_obs": [[8], [9]]}
+    np.savez("demos.npz", **demos, terminated=[False, True])
+    flags = [*toy("sac_mini", action="uneven"), "--demos=demos.npz"]
+    train(module, "run", *flags)
+    assert replays[0].rows[:2].tolist() == [[7, -1, 1, 5, 8, 0], [8, 0.5, -0.5, 6, 9, 1]]
+    np.savez("demos.npz", **demos, terminated=[False])
+    assert "five arrays of one length" in refusal(module, *flags)
+
+
+@pytest.mark.parametrize(("flag", "last"), [("--goal=3", 60), ("--patience=30", 90)])
+def test_a_run_stops_at_its_goal_or_plateau_and_counts_as_finished(flag, last, tmp_path):
+    script = recipe("Stopping at a goal or a plateau", tmp_path)
+    train(script, "run", *toy("dqn_mini"), "--total-timesteps=1000", flag)
+    assert torch.load("run/weights.pt")["global_step"] == last  # the 20th episode ends at step 60
+    assert report.read_run(tmp_path / "run")["final"] == 3
+
+
+def test_torchrun_s_ranks_play_apart_and_end_at_equal_weights_and_normalisers(tmp_path):
+    script = recipe("One PPO run over several processes", tmp_path)
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    flags = ["--num-envs=8", "--total-timesteps=1024", "--log-every=1", "--target-kl=0.001", "--run-dir=run"]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([sys.executable, *launcher, script, *flags], env=env, check=True, timeout=120)
+    first, second = (torch.load(f"{folder}/weights.pt")["agent"] for folder in ("run", "run-rank1"))
+    assert_same(first, second)
+    assert first["obs_norm.count"] == 1024 and first["optimizer.bias1"] > 0
+    assert recent_return(tmp_path / "run") != recent_return(tmp_path / "run-rank1")

@@ -7,7 +7,7 @@ import sys
 import tomllib
 
 import pytest
-from helpers import ALL, MINIS, checkpoint, launch, rows, toy, toy_updates
+from helpers import ALL, MINIS, VECTOR, checkpoint, launch, rows, toy, toy_updates
 
 from bench import scripts, sync
 
@@ -43,12 +43,12 @@ def test_the_mini_s_normaliser_is_the_full_script_s_less_its_loader():
     assert full.startswith(mini)
 
 
-@pytest.mark.parametrize("name", [*ALL, *MINIS])
+@pytest.mark.parametrize("name", [*ALL, *MINIS, *VECTOR])
 def test_no_script_hides_code_from_its_reader(name):
     assert not any(word in scripts.find(name).read_text() for word in ("exec(", "fmt:"))
 
 
-@pytest.mark.parametrize("name", MINIS)
+@pytest.mark.parametrize("name", [*MINIS, *VECTOR])
 def test_a_mini_declares_its_few_imports(name):
     source = scripts.find(name).read_text()
     nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]

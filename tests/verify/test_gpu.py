@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import ALL, CASES, MINIS, benchmark, build, checkpoint, launch, toy, train
+from helpers import ALL, CASES, MINIS, VECTOR, benchmark, build, checkpoint, counting, launch, toy, train
 
 from bench import scripts
 
@@ -32,7 +32,7 @@ def test_noise_and_replay_indices_differ_between_replays():
     assert len({sample(replay).item() for _ in range(100)}) > 95
 
 
-@pytest.mark.parametrize("name", [*scripts.CORE, *MINIS])
+@pytest.mark.parametrize("name", [*scripts.CORE, *MINIS, *VECTOR])
 def test_a_replayed_update_never_waits_for_the_gpu(name, tmp_path):
     module, syncs = scripts.load(name), []
     call = module.CudaGraph.__call__
@@ -48,7 +48,7 @@ def test_a_replayed_update_never_waits_for_the_gpu(name, tmp_path):
                 syncs.append([w for w in caught if "called a synchronizing" in str(w.message)])
 
     module.CudaGraph.__call__ = watched
-    train(module, tmp_path, *toy(name), *CAPTURED, "--total-timesteps=120")
+    train(module, tmp_path, *(counting if name in VECTOR else toy)(name), *CAPTURED, "--total-timesteps=240")
     assert syncs[-20:] == [[]] * 20
 
 

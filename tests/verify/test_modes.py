@@ -13,7 +13,7 @@ from bench.verify import check, standin
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.quick("*_mini", "dqn", "ppo")
+@pytest.mark.quick("*_mini", "*_vector*", "dqn", "ppo")
 def test_every_eager_mode_and_capture_match_the_baseline(case):
     script, flags = CASES[case]
     alone = [f"baseline+{name}" for name in scripts.eager_switches(scripts.load(script), "cpu")]
@@ -21,12 +21,12 @@ def test_every_eager_mode_and_capture_match_the_baseline(case):
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "mini" not in case and case != "ppo-std"])
-@pytest.mark.quick("ppo_lstm")
+@pytest.mark.quick("ppo_lstm", "ppo_vector-box")
 def test_compiling_matches_the_baseline_in_one_graph(case):
     """The minis are compiled in test_minis.py."""
     script, flags = CASES[case]
     (row,) = check.check(check.Options(script, ("compile+batched_values" if case == "sac" else "compile",)), flags)
-    assert (row["result"], row["graphs"]) == ("ok", 2 if script == "td3" else 1)
+    assert (row["result"], row["graphs"]) == ("ok", {"td3": 2, "ppo_vector": 4, "sac_vector": 2}.get(script, 1))
 
 
 @pytest.mark.parametrize(("name", "layers"), [("td3", 3), ("td3_mini", 3)])
