@@ -129,7 +129,6 @@ def linear(n_in: int, n_out: int, gain: float = math.sqrt(2)) -> nn.Linear:
     layer = nn.Linear(n_in, n_out)
     nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
-    layer.weight.data = layer.weight.data.T.contiguous().T  # SPEED: the layout that suits a matmul of many rows
     return layer
 
 

@@ -32,7 +32,7 @@ SHARED = [  # top-level definitions, and the scripts in which they are the same 
     ("_training_env _Adapter _open_log", MINIS),
     ("Envs _as_tensor _is_privileged _actor_dim _VectorLog _choose_matmuls", VECTOR),
     ("mlp Actor Critics polyak _trained_by _batched_forward _unedited", "sac_mini sac_vector"),
-    ("action_units", "ppo_mini ppo_vector"),
+    ("linear action_units", "ppo_mini ppo_vector"),
     ("polyak", "sac_mini td3_mini dqn_mini sac td3 dqn dqn_atari"),
     ("Replay", "sac_mini td3_mini dqn_mini"),
     ("make_env mlp Critics train", "sac_mini td3_mini"),
