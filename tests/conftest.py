@@ -19,6 +19,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    yield
+    if "WANDB_SERVICE" in os.environ:  # a service that stayed would write the next test's runs from this folder
+        sys.modules["wandb"].teardown()
 
 
 def pytest_addoption(parser):

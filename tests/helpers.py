@@ -188,6 +188,11 @@ def wandb_records(run, kind):
     return [getattr(record, kind) for record in records if record.HasField(kind)]
 
 
+def wandb_config(run):
+    updates = [wandb_records(run, "run")[0].config, *wandb_records(run, "config")]
+    return {item.key: json.loads(item.value_json) for config in updates for item in config.update}
+
+
 def wandb_history(run):
     items = [record.item for record in wandb_records(run, "history")]
     return [{item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in row} for row in items]

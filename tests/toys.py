@@ -256,6 +256,8 @@ class Informer(Counter):
         info = {"episode": 1} if self.says == "episode" else {}
         if self.says in ("is_success", "success") and self.steps % 12 == 3:
             info[self.says] = True
+        if self.says == "tensor":
+            info["is_success"] = sys.modules["torch"].tensor(self.steps % 12 == 3)
         if self.says == "midway":
             info["is_success"] = self.t == 2
         return obs, np.array([reward]), terminated, truncated, info
@@ -307,3 +309,67 @@ class Reach(gym.Env):
 
 
 gym.register("Reach-v0", Reach, max_episode_steps=5)
+
+
+class Overflowing(Counter):
+    """Its count outgrows its space."""
+
+    def __init__(self):
+        super().__init__()
+        self.observation_space = spaces.Dict(a=spaces.Discrete(2), b=spaces.Box(0, 1, (2,)))
+
+    def observe(self):
+        return {"a": -(self.t == 2), "b": np.zeros(2, np.float32)}
+
+
+class Seeder(Counter):
+    """Seeds the global generators when it is made, or at each reset."""
+
+    def __init__(self, when, **kwargs):
+        super().__init__(**kwargs)
+        self.when = when
+        self.seed_all("made")
+
+    def seed_all(self, now):
+        if now == self.when:
+            for seed in (random.seed, np.random.seed, sys.modules["torch"].manual_seed):
+                seed(0)
+
+    def reset(self, **kwargs):
+        self.seed_all("reset")
+        return super().reset(**kwargs)
+
+
+class Lives(gym.Wrapper):
+    """Ends an episode at every fourth step, and resets the game of 12 steps only once that is over."""
+
+    def __init__(self, **kwargs):
+        super().__init__(Recorded(n=12, **kwargs))
+        self.over = True
+
+    def reset(self, **kwargs):
+        return self.env.reset(**kwargs) if self.over or kwargs.get("seed") else (self.unwrapped.observe(), {})
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.over = terminated or truncated
+        return obs, reward, self.unwrapped.t % 4 == 0, False, info
+
+
+class BadStart(Counter):
+    """Its reset gives a NaN, or raises while the file `broken` exists."""
+
+    def __init__(self, nan=False, **kwargs):
+        super().__init__(**kwargs)
+        self.nan = nan
+
+    def reset(self, **kwargs):
+        if os.path.exists("broken"):
+            raise OSError("no licence")
+        obs, info = super().reset(**kwargs)
+        return obs * (np.nan if self.nan and self.steps > 20 else 1), info
+
+
+for env in (Overflowing, Seeder, BadStart):
+    gym.register(f"{env.__name__}-v0", env, disable_env_checker=True)
+gym.register("Lives-v0", lambda **kwargs: Lives(**kwargs), disable_env_checker=True)

@@ -2,9 +2,22 @@
 
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
-from helpers import CORE, command, launch, rows, toy, train, wait_for, wandb_history, wandb_records
+from helpers import (
+    CORE,
+    command,
+    counting,
+    launch,
+    rows,
+    toy,
+    train,
+    wait_for,
+    wandb_config,
+    wandb_history,
+    wandb_records,
+)
 
 from bench import scripts
 
@@ -93,3 +106,44 @@ def test_the_project_comes_from_the_environment_unless_a_flag_names_one(monkeypa
     monkeypatch.setenv("WANDB_PROJECT", "paper")
     parse = scripts.load("dqn").parse_args
     assert [parse(flags).wandb_project_name for flags in ([], ["--wandb-project-name=mine"])] == ["paper", "mine"]
+
+
+def tracked(name, *flags):
+    """In this process, which spares an import of torch."""
+    train(name, "run", *toy(name), "--track", *flags)
+    return next(Path("run").glob("wandb/offline-run-*"))
+
+
+@pytest.mark.parametrize("name", ["ppo_mini", "ppo"])
+def test_episodes_that_end_on_one_step_all_arrive_and_the_script_is_registered(name):
+    run = tracked(name, "--num-envs=4")
+    assert [row["charts/episodic_return"] for row in wandb_history(run) if "charts/episodic_return" in row] == [3] * 16
+    assert "script.py" in [file.path for record in wandb_records(run, "files") for file in record.files]
+
+
+@pytest.mark.parametrize("name", ["dqn_mini", "dqn"])
+def test_the_caller_s_run_gets_our_config_and_stays_open(name, tmp_path):
+    import wandb
+
+    with wandb.init(config={"theirs": 1}) as theirs:
+        train(name, "run", *toy(name), "--track", "--gamma=0.5")
+        assert wandb.run is theirs
+        theirs.log({"after": 1})
+    (run,) = tmp_path.rglob("offline-run-*")
+    assert wandb_config(run).items() >= {"theirs": 1, "gamma": 0.5}.items() and wandb_history(run)[-1]["after"] == 1
+
+
+@pytest.mark.parametrize("name", ["dqn_mini", "dqn", "ppo_vector"])
+def test_a_lone_script_s_group_is_one_setting_and_its_names_differ(name, tmp_path):
+    module = scripts.load(name)
+    flags = counting(name) if "vector" in name else toy(name)
+    for i, more in enumerate(["--seed=1", "--seed=2", "--gamma=0.5"]):
+        train(module, f"{i}/seed", *flags, "--track", more)
+    runs = [wandb_records(run, "run")[0] for run in sorted(tmp_path.rglob("offline-run-*"))]
+    assert runs[0].run_group == runs[1].run_group != runs[2].run_group
+    assert len({run.display_name for run in runs}) == 3
+
+
+def test_the_default_project_wins_when_it_is_typed(monkeypatch):
+    monkeypatch.setenv("WANDB_PROJECT", "paper")
+    assert wandb_records(tracked("dqn", "--wandb-project-name=briskrl"), "run")[0].project == "briskrl"

@@ -154,3 +154,47 @@ def test_scores_across_envs_are_normalised_pooled_and_compared(tmp_path, capsys)
 
 def test_the_bootstrap_keeps_each_env_s_seeds_to_itself():
     assert aggregate.interval(aggregate.iqm, [np.zeros(4), np.ones(4)]) == (0.5, 0.5)
+
+
+@pytest.mark.parametrize("band", ["interval", "stderr", "seeds", "none"])
+def test_a_band_is_the_table_s_measure_at_each_step_and_the_figure_names_it(band, tmp_path, figures):
+    finals = [10, 20, 90]
+    for seed, final in enumerate(finals):
+        fake_run(tmp_path / "runs" / str(seed), seed, final)
+    cli.main(["report", "runs", "--band", band, "--out=out"])
+    figure, (axis, *_) = figures[0]
+    title = figure.legends[0].get_title().get_text()
+    assert title.startswith("Mean of 3 seeds") and len(axis.lines) == (4 if band == "seeds" else 1)
+    if band in ("seeds", "none"):
+        assert not axis.collections
+        return
+    (row,) = json.loads((tmp_path / "out/summary.json").read_text())["rows"]
+    error = np.std(finals, ddof=1) / np.sqrt(3)
+    ends = [float(x) for x in row["95% interval"].split(" to ")] if band == "interval" else [40 - error, 40 + error]
+    points = axis.collections[0].get_paths()[0].vertices
+    for step, share in [(1000, 1), (100, 0.2)]:
+        nearest = points[np.argmin(abs(points[:, 0] - step)), 0]
+        found = points[points[:, 0] == nearest, 1]
+        assert [found.min(), found.max()] == pytest.approx(share * np.array(ends), rel=0.01)
+    assert ("95% bootstrap" if band == "interval" else "standard error") in title
+
+
+def test_the_paper_s_table_has_one_precision_the_best_in_bold_and_labels_as_text(tmp_path):
+    for label, finals in {"a_b | 50% $x$": [1, 1], "**ours**": [200, 300]}.items():
+        for seed, final in enumerate(finals):
+            fake_run(folder := tmp_path / "runs" / f"{final}-{seed}", seed, final, gamma=finals[0])
+            (folder / "label.txt").write_text(label)
+    cli.main(["report", "runs", "--out=out"])
+    head, _, row = [" ".join(x.split()) for x in (tmp_path / "out/paper.md").read_text().splitlines()[:3]]
+    assert head == r"| env | a_b \| 50% \$x\$ | \*\*ours\*\* |"
+    assert row == "| Toy-v0 | 1.00 ± 0.00 | **250.00 ± 50.00** |"
+    latex = (tmp_path / "out/paper.tex").read_text()
+    assert r"a\_b" in latex and r"50\% \$x\$" in latex and r"$1.00 \pm 0.00$ & $\mathbf{250.00 \pm 50.00}$" in latex
+
+
+def test_a_final_return_from_long_ago_gets_a_note(tmp_path, capsys):
+    fake_run(tmp_path / "run", 1, 10, steps=200)
+    with open(tmp_path / "run/metrics.jsonl", "a") as log:
+        print(json.dumps({"global_step": 1000, "charts/wall_time": 100}), file=log)
+    cli.main(["report", "run"])
+    assert "no episode ended after step 200 of 1000" in capsys.readouterr().out

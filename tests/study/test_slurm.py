@@ -124,3 +124,15 @@ def test_a_preempted_mini_starts_again(cluster, tmp_path):
         finally:
             sweep.kill()
     assert rows(folder)[-1]["global_step"] == 2000 and len(list(folder.parent.glob("*.unfinished-*"))) == 1
+
+
+def test_a_study_trains_on_the_cluster_and_reports_here(cluster, tmp_path):
+    (tmp_path / "paper.toml").write_text("""
+        seeds = [1]
+        mode = "eager"
+        envs = ["toys:Counter-v0"]
+        methods = [{ label = "DQN", script = "dqn_mini", flags = { total_timesteps = 30, learning_starts = 20 } }]
+    """)
+    result = benchmark("study", "paper.toml", "--slurm")
+    assert result.returncode == 0 and "Submitted job" in result.stdout, result.stderr
+    assert "| 3.00" in (tmp_path / "runs/paper/report/paper.md").read_text()

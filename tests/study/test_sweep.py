@@ -7,7 +7,7 @@ import subprocess
 import gymnasium as gym
 import pytest
 import tyro
-from helpers import checkpoint, contents, edited, rows, toy, wait_for, wandb_records
+from helpers import benchmark, checkpoint, contents, edited, rows, toy, wait_for, wandb_records
 
 from bench import __main__ as cli
 from bench import scripts
@@ -134,8 +134,48 @@ def test_tuned_flags_reach_both_sizes(algorithm, capsys):
 
 def test_tuned_lists_its_tasks_and_yields_to_flags_and_a_grid(capsys):
     cli.main(["tuned"])
-    assert [len(line.split()) - 1 for line in capsys.readouterr().out.splitlines()] == [8, 4, 9, 9]
+    assert [len(line.split()) - 1 for line in capsys.readouterr().out.splitlines()] == [8, 4, 9, 9, 4, 2]
     with pytest.raises(SystemExit, match="Choose from CartPole-v1"):
         cli.main(["tuned", "dqn", "Pong"])
     (args,) = planned("--scripts=ppo_mini", "--tuned", "--grid", "gamma=0.5", "--", "--num-envs=2").values()
     assert (args.update_epochs, args.gamma, args.num_envs) == (20, 0.5, 2)
+
+
+def test_a_folder_in_use_is_refused_and_a_killed_sweep_s_run_ends_with_it(tmp_path):
+    words = ["sweep", "--scripts=dqn_mini", "--modes=eager", "--seeds=1", "--", "--total-timesteps=1e9"]
+    folder = tmp_path / "runs/sweep/dqn_mini/default/eager/seed-1"
+    with subprocess.Popen([scripts.ROOT / "benchmark.sh", *words]) as first:
+        try:
+            wait_for(lambda: (folder / "metrics.jsonl").exists() and (folder / "metrics.jsonl").stat().st_size)
+            with pytest.raises(SystemExit, match="is in use"):
+                cli.main(words)
+        finally:
+            first.kill()
+    wait_for((folder / "weights.pt").exists, 30)  # which it writes as it ends
+    assert [path.name for path in folder.parent.iterdir()] == ["seed-1"] and not (folder / "finished").exists()
+
+
+def test_an_env_that_is_edited_between_seeds_is_refused_by_sweep_and_kept_apart_by_report(tmp_path, capsys):
+    source = "import gymnasium, toys\ngymnasium.register('Mine-v0', toys.Counter, kwargs={'n': N})"
+    flags = ["--env-id=mine:Mine-v0", "--total-timesteps=60", "--learning-starts=50"]
+    (tmp_path / "mine.py").write_text(source.replace("N", "3"))
+    assert benchmark("sweep", "--scripts=dqn_mini", "--modes=eager", "--seeds=1", "--", *flags).returncode == 0
+    (tmp_path / "mine.py").write_text(source.replace("N", "10"))
+    again = benchmark("sweep", "--scripts=dqn_mini", "--modes=eager", "--seeds", "1", "2", "--", *flags)
+    assert again.returncode == 1 and "another version of" in again.stderr and "mine.py" in again.stderr
+    assert benchmark("sweep", "--scripts=dqn_mini", "--modes=eager", "--seeds=2", "--", *flags).returncode == 0
+    cli.main(["report", "runs"])
+    summary = json.loads((tmp_path / "results/report/summary.json").read_text())
+    assert [(row["seeds"], row["mean"]) for row in summary["rows"]] == [(1, 3), (1, 10)]
+
+
+def test_a_grid_s_list_of_lists_is_several_networks():
+    options = sweeping.Options(("dqn_mini",), seeds=(1,), grid=(("hidden_sizes=[[64,64],[256,256]]",),))
+    names = [task.folder.parent.name for task in sweeping.plan(options, [])]
+    assert names == ["hidden_sizes=64x64", "hidden_sizes=256x256"]
+
+
+@pytest.mark.parametrize("axis", ["learning_rate=0,001", "batch_size=1,024"])
+def test_a_comma_inside_a_number_is_refused(axis):
+    with pytest.raises(SystemExit, match="ambiguous"):
+        cli.main(["sweep", "--scripts=dqn_mini", "--grid", axis])

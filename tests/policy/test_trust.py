@@ -1,0 +1,168 @@
+"""A run is opened only with the code and values that trained it, and anything else is named."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same, benchmark, counting, faults, launch, recipe, rewritten, toy, train
+
+from bench import __main__ as cli
+from bench import evaluate, scripts
+from bench.policy import Policy
+from bench.scripts import UserError
+
+PEEK = """
+class Peek(gym.ObservationWrapper):
+    def observation(self, obs):
+        return obs + 10 * self.unwrapped.t
+
+
+"""
+UNIT = """
+import enum
+
+
+class Unit(enum.Enum):
+    relu = 1
+    tanh = 2
+
+
+"""
+RENAMED = [
+    (r"\bq\b(?![-'])", "scores"),
+    (r"\bstart_e\b", "first_epsilon"),
+    (r"\bend_e\b", "last_epsilon"),
+    (r"\blearning_starts\b", "warm_up"),
+    (r"\blerp\b(?!_)", "in_place"),
+]
+
+
+def test_a_wrapper_that_reads_the_env_is_refused_with_the_way_that_works(tmp_path):
+    edits = (r"^(?=def make_env)", PEEK), (r"^( +)env = gym\.make\(.*\n", r"\g<0>\1env = Peek(env)\n")
+    train(rewritten("td3_mini", tmp_path, *edits), "run", *toy("td3_mini"))
+    policy = Policy("run")
+    with pytest.raises(UserError, match="Peek in make_env reads the env itself.*make_agent_env"):
+        policy(np.ones(1))
+    env = policy.make_agent_env()
+    obs, _ = env.reset()
+    assert env.step(policy.act(obs[None])[0])[0] == 11
+
+
+def test_values_that_json_can_t_hold_come_back(tmp_path):
+    fields = "    unit: Unit = Unit.relu\n    notes: Path = Path('a')\n    thing: object = None\n"
+    script = rewritten("dqn_mini", tmp_path, (r"^(?=@dataclasses.dataclass)", UNIT), (r"^(?=    gamma: )", fields))
+    module = scripts.load(script)
+    short = {"total_timesteps": 20, "learning_starts": 10}
+    module.train(module.Args(**short, unit=module.Unit.tanh, notes=Path("b"), run_dir="run"))
+    args = Policy("run").run.args
+    assert (args.unit.name, args.notes) == ("tanh", Path("b"))
+    module.train(module.Args(**short, thing=object(), run_dir="odd"))
+    with pytest.warns(UserWarning, match="holds thing only as"):
+        Policy("odd")
+
+
+@pytest.mark.parametrize("name", ["td3_mini", "td3"])
+def test_an_edited_module_is_named_even_in_a_copy_without_dates(name, tmp_path):
+    Path("models").mkdir()
+    for file in ("consts.py", "models/net.py"):
+        Path(file).write_text("SCALE = 1")
+    script = rewritten(name, tmp_path, (r"^import tyro\n", r"\g<0>from consts import SCALE\nimport models.net\n"))
+    flags = [*toy(name), "--env-id=Pendulum-v1", "--env-kwargs={}", "--run-dir=first"]
+    assert launch(script, *flags).returncode == 0
+    for file in ("consts.py", "models/net.py"):
+        Path(file).write_text("SCALE = 22")
+    shutil.copytree("first", "run", copy_function=shutil.copy)
+    results = [benchmark("evaluate", "run", "--episodes=1")]
+    if name == "td3":
+        results.append(launch(script, "--resume", "--run-dir=run", "--total-timesteps=60"))
+    for result in results:
+        assert all(word in result.stdout + result.stderr for word in ("consts", "net"))
+
+
+def test_a_random_action_spans_the_env_s_bounds():
+    train("ppo_mini", "run", *toy("ppo_mini"), "--env-id=Pendulum-v1")
+    np.random.seed(0)
+    actions = Policy("run", epsilon=1)(np.zeros((500, 3)))
+    assert np.quantile(actions, [0, 0.25, 0.75, 1]) == pytest.approx([-2, -1, 1, 2], abs=0.2)
+
+
+def test_an_lstm_reads_zeros_and_ones_as_a_mask():
+    train("ppo_lstm", "run", *toy("ppo_lstm", action="box"))
+    policy, obs = Policy("run"), np.ones((4, 1))
+    first = policy(obs)
+    policy.reset(np.array([0, 0, 0, 1]))
+    assert (policy(obs) == first).all(1).tolist() == [False, False, False, True]
+
+
+def test_a_torn_row_of_evaluations_is_played_again_once(capsys):
+    train("dqn_mini", "run", *toy("dqn_mini"), "--save-every=24")
+    for todo in (2, 1, 0):
+        cli.main(["evaluate", "run", "--snapshots", "--episodes=1", "--jobs=1"])
+        assert f"{todo} to go" in capsys.readouterr().out
+        os.truncate("run/evaluations.jsonl", os.path.getsize("run/evaluations.jsonl") - 30 * (todo == 2))
+
+
+def test_an_episode_that_is_cut_off_is_said_to_be():
+    train("dqn_mini", "run", *toy("dqn_mini", n=12_000))
+    with pytest.warns(UserWarning, match="1 episodes were cut off at 10,000 steps"):
+        assert evaluate.SavedRun("run").evaluate(1) == [10_000]
+
+
+def test_evaluating_leaves_the_caller_s_generators(monkeypatch):
+    train("sac_mini", "run", *toy("sac_mini"))
+    run, reseeded = evaluate.SavedRun("run"), []
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", reseeded.append)
+    before = torch.get_rng_state()
+    run.evaluate(1)
+    assert_same(torch.get_rng_state(), before)
+    assert reseeded == []
+
+
+@pytest.mark.parametrize("copy", ["renamed", "PQN"])
+def test_every_tool_works_on_a_copy_that_is_renamed_or_is_another_algorithm(copy, tmp_path, capsys):
+    if copy == "PQN":
+        script = recipe("PQN", tmp_path)
+        flags = [*counting("ppo", bound=0)[1:], "--num-minibatches=2"]
+        env, first, obs, final = "batched:Counting-v0", 5, np.ones(3), 823
+    else:
+        script = rewritten("dqn_mini", tmp_path, *RENAMED)
+        flags = ["--hidden-sizes=8", "--warm-up=12", "--total-timesteps=48", "--train-frequency=2"]
+        env, first, obs, final = "toys:Counter-v0", 0, np.ones(1), 3
+    assert faults(script, [f"--env-id={env}", *flags], "eager", "cudagraphs", updates=8) == []
+    cli.main(["sweep", "--scripts", script, "--envs", env, "--modes=eager", "--seeds=1", "--out=runs", "--", *flags])
+    cli.main(["evaluate", "runs", "--snapshots", "--episodes=6"])
+    cli.main(["report", "runs", "--metric=eval/return_mean", "--out=report"])
+    assert json.loads(Path("report/summary.json").read_text())["rows"][0]["mean"] == final
+    (folder,) = tmp_path.glob("runs/*/*/*/seed-1")
+    policy = Policy(folder)
+    assert policy(obs) == first + policy.q_values(obs).argmax()
+    cli.main(["export", str(folder), "--steps=5"])
+    assert "acted as the policy does" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        ((r"agent\.q\(obs\),$", "agent.gone(obs),"), r'TOOLS\["q_values"\].*out of date'),
+        ((r'^    "q_values": lambda.*\n', ""), "has no q_values"),
+        ((r'"switches": "lerp', '"switches": "gone'), "names gone"),
+    ],
+)
+def test_a_stale_declaration_says_what_to_mend(edit, named, tmp_path):
+    module = scripts.load(rewritten("dqn_mini", tmp_path, edit))
+    module.train(module.Args(total_timesteps=20, learning_starts=10, run_dir="run"))
+    with pytest.raises(UserError, match=named):
+        Policy("run").q_values(np.zeros(4))
+
+
+@pytest.mark.parametrize(("name", "above"), [("runs", {"bench.scripts"}), ("logs", {"bench.scripts", "bench.runs"})])
+def test_the_tools_import_in_one_direction(name, above):
+    code = f"import sys, bench.{name}; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert f"bench.{name}" in loaded and not above & {*loaded}

@@ -1,0 +1,129 @@
+"""One file trains, evaluates and reports, and a slip in it is named before any run starts."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import wandb_config, wandb_history, wandb_records
+
+from bench import __main__ as cli
+from bench import scripts
+
+STUDY = """
+seeds = [1, 2]
+mode = "eager"
+flags = { total_timesteps = 6e1, learning_starts = 50, save_every = 30, hidden_sizes = [8] }
+
+[[envs]]
+id = "toys:Counter-v0"
+flags = { env_kwargs = { n = 5 } }
+
+[[methods]]
+label = "DQN, 50% & more"
+script = "dqn_mini"
+
+[[methods]]
+label = "Ablation"
+script = "mine.py"
+grid = { gamma = [0.5, 0.9] }
+
+[evaluate]
+episodes = 1
+"""
+
+
+@pytest.fixture
+def study(tmp_path):
+    """Writes the file, in a folder of its own, and runs it."""
+    (tmp_path / "paper").mkdir()
+    shutil.copy(scripts.find("dqn_mini"), "paper/mine.py")
+
+    def run(text, *options):
+        Path("paper/paper.toml").write_bytes(text.encode() if isinstance(text, str) else text)
+        cli.main(["study", "paper/paper.toml", *options])
+
+    return run
+
+
+def test_a_tracked_study_and_its_rerun(study, tmp_path, capsys):
+    study(STUDY.replace("[1, 2]", "[1]"), "--track")
+    study(STUDY, "--track")
+    out = capsys.readouterr().out
+    assert "6 runs: 3 finished, 3 to go" in out and "12 saved steps: 6 evaluated, 6 to go" in out
+    study(STUDY, "--track")
+    assert capsys.readouterr().out.count(", 0 to go") == 2
+
+    summary = json.loads(Path("runs/paper/report/summary.json").read_text())
+    labels = ["DQN, 50% & more", "Ablation gamma=0.5", "Ablation gamma=0.9"]
+    assert [(row["setting"], row["seeds"], row["mean"]) for row in summary["rows"]] == [(x, 2, 5) for x in labels]
+    assert Path("runs/paper/report/steps.pdf").read_bytes().startswith(b"%PDF")
+
+    groups, names = {}, set()
+    for folder in tmp_path.rglob("offline-run-*"):
+        run, config = wandb_records(folder, "run")[0], wandb_config(folder)
+        names.add(run.display_name)
+        groups.setdefault(run.run_group, []).append((run.job_type, config["gamma"], config["seed"]))
+        if run.display_name.endswith("__eval"):
+            assert [(row["global_step"], row["eval/return_mean"]) for row in wandb_history(folder)] == [
+                (30, 5),
+                (60, 5),
+            ]
+        elif run.job_type == "Ablation":
+            assert f"gamma={config['gamma']}" in run.tags
+    settings = [("Ablation", 0.5), ("Ablation", 0.9), (labels[0], 0.99)]
+    assert sorted(map(sorted, groups.values())) == [[(*x, seed) for seed in (1, 1, 2, 2)] for x in settings]
+    assert len(names) == 12
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("seeds =", "seed =", "paper.toml has no key seed. Did you mean seeds?"),
+        ("[1, 2]", "[1, 1]", "repeated entry among its seeds"),
+        ("[1, 2]", "2", "seeds is 2. Write a list"),
+        ("learning_starts", "learning_start", "flags: dqn_mini.py has no flag learning_start. Did you mean"),
+        ("learning_starts = 50", 'learning_starts = "soon"', "method 'DQN, 50% & more', on 'toys:Counter-v0'"),
+        ("0.9]", "9]", "method 'Ablation', on 'toys:Counter-v0': --gamma is 9"),
+        ("[0.5, 0.9]", "0.5", "grid, gamma is 0.5. Write a list"),
+        ("gamma =", "seed =", "the study owns. Use seeds"),
+        ('"mine.py"', '"mien.py"', "method 'Ablation'"),
+        ('label = "Ablation"', "", "methods 2 lacks label"),
+        ("Counter", "Countre", "env 'toys:Countre-v0'"),
+        ('"eager"', '"compiled"', "compiled"),
+        ("[[envs]]", "[[envs]]\ntuned = true", "isn't tuned for toys:Counter-v0"),
+        ("episodes = 1", "episodes = -1", "evaluate: --episodes is -1"),
+        ("episodes = 1", '[report]\nband = "std"', 'report, band is "std". Write one of interval'),
+        ("episodes = 1", '[report]\nagainst = "Ablatoin"', "Did you mean Ablation?"),
+        ('"eager"', "“eager”", "line 3"),
+    ],
+)
+def test_a_slip_is_refused_with_its_place_before_any_run(old, new, message, study):
+    with pytest.raises(SystemExit, match=re.escape(message)) as error:
+        study(STUDY.replace(old, new))
+    assert "paper.toml" in str(error.value) and "\n" not in str(error.value) and not Path("runs").exists()
+
+
+def test_the_file_as_people_save_it(study, capsys):
+    study(STUDY, "--dry-run")
+    clean = capsys.readouterr().out
+    assert clean.count("to go") == 6
+    for text in (STUDY.encode("utf-8-sig"), STUDY.replace("\n", "\r\n"), STUDY.replace("_timesteps", "-timesteps")):
+        study(text, "--dry-run")
+        assert capsys.readouterr().out == clean
+    with pytest.raises(SystemExit, match="isn't UTF-8"):
+        study(STUDY.encode("utf-16"))
+
+
+def test_the_example_in_the_docs_plans(study, capsys):
+    (text,) = re.findall(r"```toml\n(.*?)```", (scripts.ROOT / "docs/studies.md").read_text(), re.S)
+    shutil.copy(scripts.find("ppo_mini"), "paper/my_ppo.py")
+    study(text, "--dry-run")
+    assert capsys.readouterr().out.count("to go") == 18
+
+
+@pytest.mark.parametrize(("name", "runs"), [("tuned", 39), ("defaults", 24), ("mujoco", 15)])
+def test_the_studies_behind_the_results_plan(name, runs, capsys):
+    cli.main(["study", str(scripts.ROOT / "studies" / f"{name}.toml"), "--dry-run"])
+    assert capsys.readouterr().out.count("to go") == runs
