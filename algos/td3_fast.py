@@ -441,7 +441,7 @@ class Optimizer(nn.Module):
 
 def _trained_by(optimizer: Any) -> list[Tensor]:
     """The unfrozen parameters of our Optimizer, or of one of torch's."""
-    groups = getattr(optimizer, "param_groups", None) or [{"params": optimizer.params}]
+    groups = [{"params": optimizer.params}] if isinstance(optimizer, Optimizer) else optimizer.param_groups
     return [p for group in groups for p in group["params"] if p.requires_grad]
 
 
@@ -465,7 +465,8 @@ def _unedited(critics: nn.ModuleList, layers: Sequence[type]) -> bool:
     modules = [module for q in critics for module in q.modules()]
     for module in modules:
         patched = not isinstance(module.forward, types.MethodType)
-        if patched or module._forward_hooks or module._forward_pre_hooks or getattr(module, "bias", 0) is None:
+        hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+        if patched or hooked or module._backward_pre_hooks or (type(module) is nn.Linear and module.bias is None):
             return False
     return [type(module) for module in modules] == list(layers) * len(critics)
 
@@ -754,7 +755,7 @@ class CudaGraph:
 
     def __call__(self, *tensors: Tensor) -> Any:
         """Replay, or record again if a tensor has moved."""
-        addresses = [x.data_ptr() for x in tensors]
+        addresses = list(map(Tensor.data_ptr, tensors))
         if addresses == self.addresses:
             self.graph.replay()
             CudaGraph.replays += 1

@@ -140,3 +140,10 @@ def test_compiling_on_a_gpu_without_graphs_says_so_once(graphs, monkeypatch, cap
 def test_check_names_a_mistake_that_every_mode_shares(edit, flags, named, tmp_path):
     (message,) = faults(rewritten("dqn_mini", tmp_path, edit), ["--hidden-sizes=8", *flags], "eager", updates=8)
     assert named in message
+
+
+@pytest.mark.parametrize("name", ["td3_mini", "td3"])
+def test_a_critic_with_a_backward_hook_isn_t_batched(name, tmp_path):
+    line = "list(agent.critics[1].modules())[-1].register_full_backward_hook(lambda layer, into, out: (-into[0],))"
+    script = rewritten(name, tmp_path, (r"^( +)agent = Agent.*\n", rf"\g<0>\1{line}\n"))
+    assert faults(script, CASES[name][1], "baseline+batched_values", updates=8) == []
