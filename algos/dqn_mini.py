@@ -581,7 +581,7 @@ class CudaGraph:
 
     def __call__(self, *tensors: Tensor) -> Any:
         """Replay, or record again if a tensor has moved."""
-        addresses = [x.data_ptr() for x in tensors]
+        addresses = list(map(Tensor.data_ptr, tensors))
         if addresses == self.addresses:
             self.graph.replay()
             CudaGraph.replays += 1

@@ -231,12 +231,21 @@ class Actor(nn.Module):
         if self.outputs_std:
             mean, log_std = out.chunk(2, dim=-1)
             return Gaussian(mean, log_std.clamp(-5, 2))
-        return Gaussian(out, self.log_std.cpu() if out.is_cpu else self.log_std)  # --numpy-policy acts on the host
+        log_std = self.log_std
+        if out.is_cpu and not log_std.is_cpu:  # --numpy-policy acts on the host
+            log_std = _host_copy(log_std, log_std.data_ptr(), log_std._version + CudaGraph.replays)
+        return Gaussian(out, log_std)
 
     def noise(self, steps: int, num_envs: int, device: str) -> Tensor:
         """What `sample` needs for a whole rollout, [T, N, A]."""
         noise = torch.empty(steps, num_envs, self.size, device=device)
         return -noise.exponential_().log() if self.discrete else noise.normal_()
+
+
+@functools.lru_cache(1)
+def _host_copy(x: Tensor, *key: int) -> Tensor:
+    """SPEED: copying waits for the GPU, so only a new `key` renews it."""
+    return x.cpu()
 
 
 class Critic(nn.Module):
@@ -818,7 +827,7 @@ class CudaGraph:
 
     def __call__(self, *tensors: Tensor) -> Any:
         """Replay, or record again if a tensor has moved."""
-        addresses = [x.data_ptr() for x in tensors]
+        addresses = list(map(Tensor.data_ptr, tensors))
         if addresses == self.addresses:
             self.graph.replay()
             CudaGraph.replays += 1

@@ -44,7 +44,7 @@ SHARED = [  # top-level definitions, and the scripts in which they are the same 
     ("pick epsilon_at", "dqn dqn_atari"),
     ("linear action_units", "ppo_mini ppo ppo_atari ppo_lstm"),
     ("Categorical Gaussian gae discounted Normalizer _keep_action_units", "ppo ppo_atari ppo_lstm"),
-    ("Actor Critic mlp make_env", "ppo ppo_lstm"),
+    ("Actor _host_copy Critic mlp make_env", "ppo ppo_lstm"),
     ("Encoder AtariRules atari_settings make_envs _Serve", "ppo_atari dqn_atari"),
 ]
 
