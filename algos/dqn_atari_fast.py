@@ -97,7 +97,7 @@ class Args:
     keep_heap: bool | None = None  # stop glibc from handing freed memory back; on unless --baseline
     onednn: bool | None = None  # matmuls in oneDNN; on for layers of 256 or more on AMD CPUs with AVX-512
     fuse_thin: bool | None = None  # fuse biases and thin layers into their neighbours; on with --compile
-    numpy_policy: bool | None = None  # act through NumPy; on with --compile on a CPU
+    numpy_policy: bool | None = None  # act through NumPy; on with --compile, where that is faster
     compile: bool = False  # each gradient step as one torch.compile graph
     cudagraphs: bool = False  # capture and replay the update and the policy
     fused_adam: bool | None = None  # accepted, and does nothing: every mode has the one optimizer

@@ -1,4 +1,4 @@
-"""The GPU tests of the four algorithms in both sizes, then their speed tables. Needs the dev extra."""
+"""The GPU tests of the four algorithms in every size, then their speed tables. Needs the dev extra."""
 
 import dataclasses
 import subprocess
