@@ -80,13 +80,15 @@ def curves(
 
 
 def _draw(axis: Any, runs: list[Row], x: str, smooth: int, style: dict, band: str, shade: float) -> None:
-    first = max(run[x][0] for run in runs)  # before it, some seed has no value
-    last = max(first, np.median([run[x][-1] for run in runs]))
-    grid = np.unique(np.clip(np.concatenate([run[x] for run in runs]), first, last))
-    if len(grid) > 200:
-        grid = np.linspace(first, last, 200)
+    """Seeds are compared at equal steps, even against time: one that compiled for longer would hide the others."""
+    first = max(run["steps"][0] for run in runs)  # before it, some seed has no value
+    last = max(first, np.median([run["steps"][-1] for run in runs]))
+    steps = np.unique(np.clip(np.concatenate([run["steps"] for run in runs]), first, last))
+    if len(steps) > 200:
+        steps = np.linspace(first, last, 200)
+    grid = np.median([np.interp(steps, run["steps"], run[x]) for run in runs], axis=0)
     smoothed = [ndimage.uniform_filter1d(np.array(run["returns"], float), smooth, mode="nearest") for run in runs]
-    values = np.array([np.interp(grid, run[x], curve) for run, curve in zip(runs, smoothed)])  # [seeds, grid]
+    values = np.array([np.interp(steps, run["steps"], curve) for run, curve in zip(runs, smoothed)])  # [seeds, steps]
     mean = values.mean(0)
     axis.plot(grid, mean, marker="o" if len(grid) == 1 else None, markersize=4, **style)
     if len(runs) == 1 or band == "none":

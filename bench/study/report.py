@@ -138,8 +138,6 @@ def main(options: Options) -> None:
         _write_tables(out / "aggregate", scores, method)
         charts.intervals(groups, scores, out / f"aggregate.{options.format}")
     y_label = options.y_label or _AXIS_NAMES.get(options.metric, options.metric)
-    charts.curves(groups, "steps", "env steps", out / f"steps.{options.format}", y_label, options.smooth, options.band)
-    charts.curves(
-        groups, "seconds", "wall time (s)", out / f"time.{options.format}", y_label, options.smooth, options.band
-    )
+    for name, x, label in [("steps", "steps", "env steps"), ("time", "seconds", "median wall time (s)")]:
+        charts.curves(groups, x, label, out / f"{name}.{options.format}", y_label, options.smooth, options.band)
     output.write_json(out / "summary.json", "cpu", rows=rows, aggregate=scores, runs=runs)

@@ -198,3 +198,13 @@ def test_a_final_return_from_long_ago_gets_a_note(tmp_path, capsys):
         print(json.dumps({"global_step": 1000, "charts/wall_time": 100}), file=log)
     cli.main(["report", "run"])
     assert "no episode ended after step 200 of 1000" in capsys.readouterr().out
+
+
+def test_a_seed_that_compiled_for_long_doesn_t_hide_the_curve_against_time(tmp_path, figures):
+    for seed in range(3):
+        fake_run(tmp_path / "runs" / str(seed), seed, 10)
+    log = tmp_path / "runs/0/metrics.jsonl"
+    log.write_text(re.sub(r'(?<=wall_time": )[\d.]+', lambda t: str(float(t[0]) + 500), log.read_text()))
+    cli.main(["report", "runs"])
+    seconds, returns = figures[1][1][0].lines[0].get_data()
+    assert np.interp([10, 25, 90], seconds, returns) == pytest.approx([2, 5, 10])
