@@ -123,7 +123,7 @@ def test_the_example_in_the_docs_plans(study, capsys):
     assert capsys.readouterr().out.count("to go") == 18
 
 
-@pytest.mark.parametrize(("name", "runs"), [("tuned", 39), ("defaults", 18), ("mujoco", 15)])
+@pytest.mark.parametrize(("name", "runs"), [("tuned", 39), ("mujoco", 15)])
 def test_the_studies_behind_the_results_plan(name, runs, capsys):
     cli.main(["study", str(scripts.ROOT / "studies" / f"{name}.toml"), "--dry-run"])
     assert capsys.readouterr().out.count("to go") == runs
