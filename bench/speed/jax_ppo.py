@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+_scan: Callable = jax.lax.scan  # mypy can't infer what it returns
+
 
 def _network(key: Any, sizes: list[int], gain: float) -> list:
     gains = [2**0.5] * (len(sizes) - 2) + [gain]
@@ -88,14 +90,14 @@ def build(args: Any) -> tuple[Callable, tuple]:
 
         def epoch(learner: tuple, key: Any) -> tuple:
             order = jax.random.permutation(key, args.num_steps * args.num_envs).reshape(args.num_minibatches, -1)
-            return jax.lax.scan(learn, learner, tuple(x.reshape(-1, *x.shape[2:])[order] for x in data))
+            return _scan(learn, learner, tuple(x.reshape(-1, *x.shape[2:])[order] for x in data))
 
         key, play_key, learn_key = jax.random.split(key, 3)
-        env, (*seen, value, reward, done) = jax.lax.scan(play, env, jax.random.split(play_key, args.num_steps))
+        env, (*seen, value, reward, done) = _scan(play, env, jax.random.split(play_key, args.num_steps))
         last = (jnp.zeros(args.num_envs), _forward(params["critic"], _observe(env)))
-        _, advantage = jax.lax.scan(accumulate, last, (reward, done, value), reverse=True)
+        _, advantage = _scan(accumulate, last, (reward, done, value), reverse=True)
         data = (*seen, value, advantage, advantage + value)
-        learner, _ = jax.lax.scan(epoch, learner, jax.random.split(learn_key, args.update_epochs))
+        learner, _ = _scan(epoch, learner, jax.random.split(learn_key, args.update_epochs))
         return (learner, env, key), reward.mean()
 
     keys = jax.random.split(jax.random.PRNGKey(args.seed), 4)

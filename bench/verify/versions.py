@@ -41,7 +41,7 @@ def _install(folder: Path, age: Age) -> Path:
     python = folder / "bin" / "python"
     print(f"Installing {shlex.join(requirements(age))}", flush=True)
     # uv follows none of pip's settings, so no constraint there hides a release.
-    install = ["-m", "uv", "pip", "install", "--upgrade", "--python", python, *requirements(age)]
+    install: list = ["-m", "uv", "pip", "install", "--upgrade", "--python", python, *requirements(age)]
     if error := _run(python, "-m", "pip", "install", "uv") or _run(python, *install):
         raise UserError(f"Installing failed: {error}")
     return python
@@ -49,7 +49,7 @@ def _install(folder: Path, age: Age) -> Path:
 
 def held_back(python: Path) -> str:
     """A note, unless this venv's torch is the newest that is released for any Python."""
-    command = [python, "-m", "pip", "index", "versions", "--ignore-requires-python", "torch"]
+    command: list = [python, "-m", "pip", "index", "versions", "--ignore-requires-python", "torch"]
     listing = subprocess.run(command, capture_output=True, text=True).stdout
     found = dict(re.findall(r"(INSTALLED|LATEST): +([\d.]+)", listing))
     if len(found) < 2:
