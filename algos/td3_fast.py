@@ -680,8 +680,9 @@ def _compile(graph: Any, inputs: list, args: Args, options: dict) -> Callable:
     """Dynamo's graph, as Inductor's kernels."""
     ops = len(graph.graph.nodes)  # a Python loop is unrolled, turn by turn
     print(f"Compiling {ops} ops: up to a minute for 500, or seconds once cached.", flush=True)
-    for node in graph.graph.find_nodes(op="call_function", target=Tensor.set_):
-        if re.match("iadd|isub|imul|itruediv", str(node.args[1])):  # p.data -= x, which Inductor can't take
+    for node in graph.graph.nodes:  # Inductor can't take p.data -= x
+        sets_data = getattr(node.target, "__name__", "") in ("set_", "shallow_copy_data_")
+        if sets_data and re.match("iadd|isub|imul|itruediv", str(node.args[-1])):
             node.target = Tensor.copy_
     if getattr(args, "fuse_thin", True):  # a flag in the full scripts
         _rewrite_linears(graph.graph)
