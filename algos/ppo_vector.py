@@ -705,8 +705,9 @@ def _compile(graph: Any, inputs: list, args: Args, options: dict) -> Callable:
     """Dynamo's graph, as Inductor's kernels."""
     ops = len(graph.graph.nodes)  # a Python loop is unrolled, turn by turn
     print(f"Compiling {ops} ops: up to a minute for 500, or seconds once cached.", flush=True)
-    for node in graph.graph.find_nodes(op="call_function", target=Tensor.set_):
-        if re.match("iadd|isub|imul|itruediv", str(node.args[1])):  # p.data -= x, which Inductor can't take
+    for node in graph.graph.nodes:  # Inductor can't take p.data -= x
+        sets_data = getattr(node.target, "__name__", "") in ("set_", "shallow_copy_data_")
+        if sets_data and re.match("iadd|isub|imul|itruediv", str(node.args[-1])):
             node.target = Tensor.copy_
     if getattr(args, "fuse_thin", True):  # a flag in the full scripts
         _rewrite_linears(graph.graph)
@@ -802,16 +803,19 @@ class CudaGraph:
         return out
 
 
-def _choose_matmuls(args: Args) -> None:
-    """--tf32, or else the fastest that keep float32."""
+def _choose_matmuls(args: Args, log: "Log") -> None:
+    """--tf32, or else the fastest that keep float32, until the log closes."""
     if args.tf32:
+        log.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("high")
     elif args.compile and args.device == "cpu" and "AMD" in str(torch.cpu.get_capabilities()):
         # SPEED: oneDNN uses AMD's AVX-512 and MKL doesn't. Allowing bf16 is torch's only way to pick it.
-        torch.set_float32_matmul_precision("medium")
+        matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+        log.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+        matmul.fp32_precision = "bf16"
         x = torch.full((256, 256), 1 + 2**-20)  # fewer bits would round this to 1
         if not x.equal(x @ torch.eye(256)):
-            torch.set_float32_matmul_precision("highest")
+            matmul.fp32_precision = "ieee"
 
 
 def tune_cpu(args: Args) -> None:
@@ -990,8 +994,7 @@ class _VectorLog(Log):
         super().__init__(args, envs.env, agent=agent)
         self.envs = envs
         self.callback(envs.close)
-        self.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        _choose_matmuls(args)  # until the run ends
+        _choose_matmuls(args, self)
 
     def _report(self, step: int, stats: dict) -> None:
         episodes = self.envs.episodes()
