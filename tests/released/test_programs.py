@@ -49,6 +49,7 @@ def test_a_second_optimizer_steps_after_descend(name):
     assert weight.item() == pytest.approx(0.25)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("name", [*MINIS, "dqn", "ppo"])
 def test_a_network_goes_through_torchscript(name):
