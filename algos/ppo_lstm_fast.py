@@ -1,75 +1,53 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = [
-#     "torch>=2.11", "gymnasium>=1.1", "numpy>=2", "tyro>=1", "wandb>=0.32", "threadpoolctl", "tqdm", "filelock",
-#     "cloudpickle",
-# ]
+# dependencies = ["torch>=2.11", "gymnasium>=1.1", "numpy>=2", "tyro>=1", "wandb>=0.32"]
 # ///
 """PPO (Schulman et al., 2017, arxiv.org/abs/1707.06347) with memory: ppo_fast.py with an LSTM under both heads.
 
-    python ppo_lstm_fast.py --compile
-    python ppo_lstm_fast.py --baseline
-    python ppo_lstm_fast.py --compile --env-id HalfCheetah-v4
+    python ppo_lstm_fast.py --baseline   # eager PyTorch
+    python ppo_lstm_fast.py --compile    # the same training, faster
 
-The state runs through a whole episode. Gradients run back through sequences of --seq-len steps, each starting from
-the state stored during the rollout, so the update's graph has one size however long the rollout is.
+The state runs through a whole episode. Gradients run back through S sequences of L steps, each of which
+starts from the state that the rollout stored. H is the LSTM's width.
 
-To edit: networks are in Memory, Actor and Critic, the loss in Agent. Each speed-up is marked SPEED.
+Read Agent.update and gae, then train. Each speed-up is marked SPEED, beside the code that it replaces.
+In shapes, B is the batch, O and A are the sizes of an observation and an action, and a rollout
+is T steps of N envs.
 """
-
-from __future__ import annotations
 
 import contextlib
 import copy
-import ctypes
 import dataclasses
 import functools
 import gc
-import inspect
-import itertools
 import json
 import math
-import multiprocessing
 import os
-import pickle
 import random
 import re
 import shlex
+import shutil
 import signal
 import sys
-import sysconfig
-import tempfile
-import threading
 import time
-import warnings
-import zipfile
 import zlib
-from ast import literal_eval
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, get_type_hints
-from unittest import mock
+from typing import Any
 
-import cloudpickle
 import filelock
 import gymnasium as gym
 import numpy as np
-import threadpoolctl
 import torch
 import tyro
 from torch import Tensor, nn
-from tqdm import tqdm
-
-Stats = dict[str, Tensor]
-_FILE = Path(globals().get("__file__", "notebook"))
-_QUICK_TANH = {"cpp.use_decompose_tanh": True}  # SPEED: Inductor computes tanh from exp
 
 
 @dataclasses.dataclass
 class Args:
+    """Each field is a command-line flag. with_defaults fills in those that follow the action space."""
+
     env_id: str = "CartPole-v1"  # a Gymnasium id, or my_module:MyEnv-v0
-    env_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)  # for gym.make, as in '{"g": 9.81}'
     seed: int = 1  # seeds the weights, the noise and the envs
     total_timesteps: int | None = None  # env steps, summed over the envs; 5e5 for Discrete actions, 1e6 for Box
     num_envs: int | None = None  # envs stepped side by side; 4 for Discrete, 1 for Box
@@ -90,84 +68,91 @@ class Args:
     target_kl: float | None = None  # skip the remaining epochs once the KL passes this
     norm_obs: bool | None = None  # standardise observations; on for Box
     norm_reward: bool | None = None  # scale rewards by the spread of the discounted return; on for Box
-    state_dependent_std: bool = False  # Box: the actor outputs log_std too
+    rescale_actions: bool = True  # scale the Gaussian to a Box whose bounds are far from [-1, 1]
     lstm_size: int = 64  # width of the LSTM
     seq_len: int = 16  # steps that a gradient runs back through; compile time grows with it
-    rescale_actions: bool | None = None  # Box: scale the Gaussian to bounds far from [-1, 1]; on for a new run
-    init_from: str | None = None  # start from the weights and normalisers of this run folder
-
-    # Speed switches. Each changes the speed and nothing else.
-    baseline: bool = False  # turn off every switch that is not named
-    batched_values: bool | None = None  # all values in one pass after the rollout; on unless --baseline
-    lean_envs: bool | None = None  # step the envs without the vector env's bookkeeping; on unless --baseline
-    keep_heap: bool | None = None  # stop glibc from handing freed memory back; on unless --baseline
-    onednn: bool | None = None  # matmuls in oneDNN; on for layers of 256 or more on AMD CPUs with AVX-512
-    fuse_thin: bool | None = None  # fuse biases and thin layers into their neighbours; on with --compile
-    numpy_policy: bool | None = None  # act through NumPy; on with --compile, where that is faster
+    baseline: bool = False  # turn off every speed switch that is not named
+    batched_values: bool | None = None  # all values in one pass after the rollout; on by default
+    numpy_policy: bool | None = None  # act in NumPy; on for a few envs and small layers
+    onednn: bool | None = None  # matmuls in oneDNN; on for wide layers on AMD CPUs with AVX-512
     compile: bool = False  # each gradient step as one torch.compile graph
+    fuse_thin: bool | None = None  # with --compile, fuse biases and thin layers; on by default
+    quick_tanh: bool | None = None  # with --compile on a CPU, compute tanh from exp; on by default
     cudagraphs: bool = False  # capture and replay the update and the policy
-    fused_adam: bool | None = None  # accepted, and does nothing: every mode has the one optimizer
-    few_guards: bool | None = None  # accepted, and does nothing: torch.compile keeps all its checks
 
-    # The run.
     device: str = "cpu"  # any torch device
-    num_threads: int = 1  # CPU threads of torch and of NumPy's BLAS
-    async_envs: bool = False  # step each env in a subprocess
+    num_threads: int = 1  # torch's CPU threads
+    env_kwargs: dict = dataclasses.field(default_factory=dict)  # JSON for the env, as in '{"g": 9.81}'
     run_dir: str | None = None  # where the run is written; runs/NAME by default
-    resume: bool = False  # continue the run in --run-dir, or start it
-    log_every: int = 10_000  # env steps between loss rows; 0 means only at the end
-    save_every: int = 50_000  # env steps between checkpoints; 0 means only at the end
-    eval_every: int = 0  # env steps between greedy evaluations; 0 means only at the end
-    eval_episodes: int = 20  # episodes per evaluation; 0 turns evaluation off
-    eval_max_steps: int = 10_000  # where an evaluation episode is cut off
-    capture_video: bool = False  # film the first episode of each evaluation
+    resume: bool = False  # continue the run in --run-dir, if there is one
+    init_from: str | None = None  # a run whose weights this one starts from
+    log_every: int = 10_000  # env steps between loss rows
+    save_every: int = 0  # env steps between snapshots of the weights; 0 keeps only the last
+    eval_every: int = 0  # env steps between evaluations; 0 evaluates only at the end
+    eval_episodes: int = 20  # greedy episodes per evaluation; 0 turns it off
+    eval_max_steps: int = 10_000  # where an evaluation's episode is cut short
     track: bool = False  # log to wandb
-    exp_name: str = _FILE.stem  # part of the run's name
-    wandb_project_name: str = "briskrl"  # wandb project; $WANDB_PROJECT replaces this default
-    wandb_entity: str | None = None  # wandb team or user
-    wandb_group: str | None = None  # wandb group; $WANDB_RUN_GROUP, or else one for each setting
+    exp_name: str = ""  # the run's label; the script's name by default
+    wandb_project_name: str = ""  # $WANDB_PROJECT by default, or else briskrl
+    wandb_entity: str | None = None  # a wandb team or user
 
     def __post_init__(self) -> None:
-        settle(self, counts="num_steps num_minibatches update_epochs seq_len", fractions="gae_lambda")
-        _require(self, 0, math.inf, "learning_rate clip_coef ent_coef vf_coef max_grad_norm target_kl")
-        _require(self, 1, 16_384, "lstm_size")
+        small = (self.num_envs or 4) * max(self.hidden_sizes, default=0) ** 2 <= 2**18  # or NumPy starts threads
+        settle(self, batched_values=True, numpy_policy=small, quick_tanh=True)
+        require(self, 0, 1, "gamma gae_lambda")
+        require(self, 0, math.inf, "learning_rate clip_coef vf_coef max_grad_norm target_kl")
+        require(self, 1, 2**20, "num_steps num_minibatches update_epochs")
+        require(self, 1, 65_536, "num_envs")
+        require(self, 1, 16_384, "lstm_size seq_len")
 
 
 def with_defaults(args: Args) -> Args:
+    """args, with CleanRL's value for this kind of action in each flag that wasn't given."""
     with make_env(args) as env:
         box = isinstance(env.action_space, gym.spaces.Box)
-    defaults: dict[str, Any] = {"total_timesteps": (500_000, 1_000_000), "learning_rate": (2.5e-4, 3e-4)}
-    defaults |= {"num_envs": (4, 1), "num_steps": (128, 2048), "num_minibatches": (4, 32), "update_epochs": (4, 10)}
-    defaults |= {"ent_coef": (0.01, 0.0), "norm_obs": (False, True), "norm_reward": (False, True)}  # (Discrete, Box)
-    args = dataclasses.replace(args, **{k: pair[box] for k, pair in defaults.items() if getattr(args, k) is None})
-    if args.num_steps % args.seq_len:
-        raise UserError(f"--seq-len must divide --num-steps, which is {args.num_steps}.")
-    size = args.num_envs * args.num_steps // args.seq_len
-    if size % args.num_minibatches or size * args.seq_len < 2 * args.num_minibatches:
-        raise UserError(f"--num-minibatches must split the rollout's {size} sequences into equal parts.")
+    defaults = {
+        "total_timesteps": 1_000_000 if box else 500_000,
+        "num_envs": 1 if box else 4,
+        "num_steps": 2048 if box else 128,
+        "num_minibatches": 32 if box else 4,
+        "update_epochs": 10 if box else 4,
+        "learning_rate": 3e-4 if box else 2.5e-4,
+        "ent_coef": 0.0 if box else 0.01,
+        "norm_obs": box,
+        "norm_reward": box,
+    }
+    missing: dict = {name: value for name, value in defaults.items() if getattr(args, name) is None}
+    args = dataclasses.replace(args, **missing)
+    size = args.num_envs * args.num_steps
+    if size % args.num_minibatches or size < 2 * args.num_minibatches:
+        raise UserError(f"--num-minibatches must split the rollout's {size} steps into equal parts of 2 or more.")
+    if args.num_steps % args.seq_len or size // args.num_minibatches % args.seq_len:
+        raise UserError("--seq-len must divide --num-steps, and the steps of a minibatch.")
     return args
 
 
-def make_env(args: Args, **kwargs: Any) -> gym.Env:
-    env = gym_make(args, **kwargs)
-    if not isinstance(env.action_space, gym.spaces.Discrete | gym.spaces.Box):
-        raise unsupported(env.action_space)
-    return Adapter(env, units=None if args.rescale_actions is False else action_units)  # flat float32 observations
+def make_env(args: Args) -> gym.Env:
+    """The env, with actions that count from 0 or suit a unit Gaussian. Evaluation and a policy get theirs here too."""
+    with explain(f"Can't make {args.env_id}", "Check --env-id and --env-kwargs. A vector env needs ppo_vector.py."):
+        env = gym.make(args.env_id, **copy.deepcopy(args.env_kwargs))
+    space = env.action_space
+    if isinstance(space, gym.spaces.Discrete):
+        return from_zero(env)
+    if not isinstance(space, gym.spaces.Box):
+        raise UserError(f"The actions must be Discrete or a Box, not {space}. See the MultiDiscrete recipe.")
+    return scaled(env, *action_units(args, space))
 
 
-def make_envs(args: Args) -> gym.vector.VectorEnv:
-    return vectorize(functools.partial(make_env, args), args)
-
-
-def action_units(box: gym.spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+def action_units(args: Args, box: gym.spaces.Box) -> tuple:
     """The centre and radius that map a unit Gaussian onto a Box."""
+    if not args.rescale_actions:
+        return 0, 1
     low, high = np.array([box.low, box.high], float).clip(-1e30, 1e30)
     centre = (high + low) / 2
     radius = (high - low) / 2
     near_unit = (abs(centre) <= 0.5) & (radius >= 0.25) & (radius <= 3)
     unscaled = near_unit | (radius > 1e18)  # such bounds only clip, as in CleanRL
-    centre = np.where(unscaled, np.clip(0, low, high), centre)
-    return centre, np.where(unscaled, 1, radius)
+    return np.where(unscaled, np.clip(0, low, high), centre), np.where(unscaled, 1, radius)
 
 
 def linear(n_in: int, n_out: int, gain: float = math.sqrt(2)) -> nn.Linear:
@@ -179,199 +164,23 @@ def linear(n_in: int, n_out: int, gain: float = math.sqrt(2)) -> nn.Linear:
 
 
 def mlp(*sizes: int, gain: float) -> nn.Sequential:
+    """Linear layers of these widths, with tanh between them. `gain` scales the last."""
     layers: list[nn.Module] = []
-    for n_in, n_out in itertools.pairwise(sizes[:-1]):
+    for n_in, n_out in zip(sizes, sizes[1:-1]):
         layers += [linear(n_in, n_out), nn.Tanh()]
-    return _MLP(*layers, linear(sizes[-2], sizes[-1], gain))
-
-
-class Categorical:
-    """In place of torch.distributions, whose checks and samplers read the host and so can't be captured."""
-
-    def __init__(self, logits: Tensor) -> None:
-        self.logits = logits  # [B, A]
-
-    def sample(self, gumbel: Tensor) -> Tensor:
-        return (self.logits + gumbel).argmax(-1)
-
-    def mode(self) -> Tensor:
-        return self.logits.argmax(-1)
-
-    def log_prob(self, action: Tensor) -> Tensor:
-        return self.logits.log_softmax(-1).gather(-1, action.unsqueeze(-1)).squeeze(-1)
-
-    def entropy(self) -> Tensor:
-        log_p = self.logits.log_softmax(-1)
-        return -(log_p.exp() * log_p).sum(-1)
-
-
-class Gaussian:
-    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
-        self.mean, self.log_std = mean, log_std  # [B, A], and [B, A] or [A]
-
-    def sample(self, normal: Tensor) -> Tensor:
-        return self.mean + normal * self.log_std.exp()
-
-    def mode(self) -> Tensor:
-        return self.mean
-
-    def log_prob(self, action: Tensor) -> Tensor:
-        z = (action - self.mean) / self.log_std.exp()
-        return (-0.5 * z**2 - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
-
-    def entropy(self) -> Tensor:
-        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
-
-
-class Memory(nn.Module):
-    """An LSTM, written out because nn.LSTM can neither reset inside a sequence nor be compiled."""
-
-    def __init__(self, obs_dim: int, size: int) -> None:
-        super().__init__()
-        self.input, self.recurrent = linear(obs_dim, 4 * size, gain=1.0), nn.Linear(size, 4 * size, bias=False)
-        nn.init.orthogonal_(self.recurrent.weight)
-
-    def cell(self, gates: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-        i, f, g, o = (gates + self.recurrent(h)).chunk(4, dim=-1)  # [B, H] each
-        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
-        return o.sigmoid() * c.tanh(), c
-
-    def step(self, obs: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-        return self.cell(self.input(obs), h, c)
-
-    def unroll(self, obs: Tensor, first: Tensor, h: Tensor, c: Tensor) -> Tensor:
-        """obs [S, L, O], first [S, L] and a starting state [S, H] to features [S * L, H]."""
-        features = []
-        for gates, keep in zip(self.input(obs).unbind(1), (1 - first).unsqueeze(-1).unbind(1)):
-            h, c = self.cell(gates, h * keep, c * keep)
-            features.append(h)
-        return torch.stack(features, dim=1).flatten(0, 1)
-
-
-class Actor(nn.Module):
-    def __init__(self, args: Args, obs_dim: int, action_space: Any) -> None:
-        super().__init__()
-        self.discrete = isinstance(action_space, gym.spaces.Discrete)
-        self.outputs_std = args.state_dependent_std and not self.discrete
-        self.size = size = int(action_space.n) if self.discrete else action_space.shape[0]
-        self.net = mlp(obs_dim, *args.hidden_sizes, 2 * size if self.outputs_std else size, gain=0.01)
-        if not self.discrete and not self.outputs_std:
-            self.log_std = nn.Parameter(torch.zeros(size))
-
-    def forward(self, obs: Tensor) -> Categorical | Gaussian:
-        out = self.net(obs)
-        if self.discrete:
-            return Categorical(out)
-        if self.outputs_std:
-            mean, log_std = out.chunk(2, dim=-1)
-            return Gaussian(mean, log_std.clamp(-5, 2))
-        log_std = self.log_std
-        if out.is_cpu and not log_std.is_cpu:  # --numpy-policy acts on the host
-            log_std = _host_copy(log_std, log_std.data_ptr(), log_std._version + CudaGraph.replays)
-        return Gaussian(out, log_std)
-
-    def noise(self, steps: int, num_envs: int, device: str) -> Tensor:
-        """What `sample` needs for a whole rollout, [T, N, A]."""
-        noise = torch.empty(steps, num_envs, self.size, device=device)
-        return -noise.exponential_().log() if self.discrete else noise.normal_()
-
-
-@functools.lru_cache(1)
-def _host_copy(x: Tensor, *key: int) -> Tensor:
-    """SPEED: copying waits for the GPU, so only a new `key` renews it."""
-    return x.cpu()
-
-
-class Critic(nn.Module):
-    def __init__(self, args: Args, obs_dim: int) -> None:
-        super().__init__()
-        self.net = mlp(obs_dim, *args.hidden_sizes, 1, gain=1.0)
-
-    def forward(self, obs: Tensor) -> Tensor:
-        return self.net(obs).squeeze(-1)  # [B]
-
-
-class Agent(nn.Module):
-    def __init__(self, args: Args, obs_space: Any, action_space: Any) -> None:
-        super().__init__()
-        self.args = args
-        self.memory = Memory(obs_space.shape[0], args.lstm_size)
-        self.actor = Actor(args, args.lstm_size, action_space)
-        self.critic = Critic(args, args.lstm_size)
-        self.obs_norm, self.return_norm = Normalizer(obs_space.shape[0], args.norm_obs), Normalizer(1, args.norm_reward)
-        self.optimizer = Adam(args, self.parameters(), args.learning_rate, eps=1e-5, max_norm=args.max_grad_norm)
-        self.register_load_state_dict_pre_hook(_upgrade_format_1)
-
-    def explore(self, obs: Tensor, noise: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, ...]:
-        h, c = self.memory.step(obs, h, c)
-        policy = self.actor(h)
-        action = policy.sample(noise)
-        if self.args.batched_values:  # SPEED: log-probabilities and values wait for one pass in Rollout.finish
-            return action, h, c
-        return action, h, c, policy.log_prob(action), self.critic(h)
-
-    def greedy(self, state: list[Tensor] | None = None) -> Callable[[np.ndarray], np.ndarray]:
-        """The evaluation policy for one episode, which `state` remembers: raw obs [N, O] to actions [N, ...]."""
-        state = state or [torch.zeros(1, self.args.lstm_size, device=self.args.device)] * 2
-
-        def step(obs: Tensor) -> Tensor:
-            state[:] = self.memory.step(obs, *state)
-            return self.actor(state[0]).mode()
-
-        policy = on_host(step, self.args.device)
-        return lambda obs: policy(self.obs_norm.scale(obs))
-
-    def loss(self, batch: Batch) -> tuple[Tensor, Stats]:
-        features = self.memory.unroll(batch.obs, batch.first, batch.h[:, 0], batch.c[:, 0])
-        batch = Batch(*[field.flatten(0, 1) for field in batch])  # [S, L, ...] to [B, ...]
-        args, policy, value = self.args, self.actor(features), self.critic(features)
-        log_ratio = policy.log_prob(batch.action) - batch.log_prob  # [B]
-        ratio, advantage = log_ratio.exp(), batch.advantage
-        if args.norm_adv:
-            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-        clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
-        policy_loss = -torch.min(ratio * advantage, clipped_ratio * advantage).mean()
-        error = (value - batch.returns).square()
-        if args.clip_vloss:
-            clipped_value = value.clamp(batch.value - args.clip_coef, batch.value + args.clip_coef)
-            error = torch.max(error, (clipped_value - batch.returns).square())
-        value_loss, entropy = 0.5 * error.mean(), policy.entropy().mean()
-        loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
-        stats = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
-        stats |= {"old_approx_kl": -log_ratio.mean(), "approx_kl": (ratio - 1 - log_ratio).mean()}
-        return loss, stats | {"clipfrac": (ratio != clipped_ratio).float().mean()}
-
-    def update(self, data: Batch, index: Tensor) -> Stats:
-        """One gradient step. --compile makes all of it one graph."""
-        loss, stats = self.loss(Batch(*[field[index] for field in data]))
-        self.optimizer.zero_grad()
-        loss.backward()
-        self.optimizer.step()  # which clips to --max-grad-norm
-        self.optimizer.zero_grad()  # SPEED: a gradient that outlives the graph is copied out of it
-        return _detached(stats)
-
-
-def discounted(x: np.ndarray, decay: np.ndarray, carry: Any = 0.0) -> np.ndarray:
-    """out[t] = x[t] + decay[t] * out[t - 1], for arrays [T, N]."""
-    return np.array([carry := x_t + decay_t * carry for x_t, decay_t in zip(x, decay)])
-
-
-def gae(
-    reward: np.ndarray, value: np.ndarray, next_value: np.ndarray, terminated: np.ndarray, done: np.ndarray, args: Args
-) -> np.ndarray:
-    """Advantages [T, N]. A time limit ends the trace but still bootstraps."""
-    delta = reward + args.gamma * ~terminated * next_value - value
-    return discounted(delta[::-1], args.gamma * args.gae_lambda * ~done[::-1])[::-1]
+    return MLP(*layers, linear(sizes[-2], sizes[-1], gain))
 
 
 class Normalizer:
-    """A running mean and variance (Welford), in float64 on the host."""
+    """A running mean and variance (Welford), in float64 on the host. Switched off, it changes nothing."""
 
     def __init__(self, size: int, on: bool) -> None:
         self.on = on
         self.count = 0
         self.mean = np.zeros((1, size))
         self.squares = np.full((1, size), 1e-4)  # summed squared deviations
+        self.low = np.array(-10.0)  # NumPy would convert a plain number at every call
+        self.high = np.array(10.0)
 
     def std(self) -> np.ndarray:
         return np.sqrt(self.squares / (self.count or 1e-4) + 1e-8)
@@ -382,154 +191,290 @@ class Normalizer:
             return x
         centred = x - self.mean
         if learn:
-            total: Any = np.add.reduce if len(x) > 1 else np.asarray  # SPEED: sum() has Python, and one row needs none
+            total: Any = np.add.reduce if len(x) > 1 else np.asarray  # sum() is slower, and one row needs none
             self.count += len(x)
             shift = total(centred) / self.count
             self.mean += shift
             recentred = centred - shift
             self.squares += total(centred * recentred)
             centred = recentred
-        scaled = centred / self.std()
-        return np.minimum(np.maximum(scaled, -10.0), 10.0).astype(np.float32)
+        return np.minimum(np.maximum(centred / self.std(), self.low), self.high).astype(np.float32)
 
-    def state_dict(self) -> dict[str, object]:
+    def state_dict(self) -> dict:
         return {"count": self.count, "mean": torch.tensor(self.mean), "squares": torch.tensor(self.squares)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict) -> None:
         self.count = state["count"]
         self.mean[:] = state["mean"].numpy()
         self.squares[:] = state["squares"].numpy()
 
 
-class Batch(NamedTuple):
-    obs: Tensor  # [S, L, O], normalised: S sequences of L steps
-    action: Tensor  # [S, L] or [S, L, A]
-    h: Tensor  # [S, L, H], the state that each step began with
-    c: Tensor
-    first: Tensor  # [S, L], like the rest; 1 where an episode begins
-    log_prob: Tensor
-    value: Tensor
-    advantage: Tensor
-    returns: Tensor
+class Memory(nn.Module):
+    """An LSTM, written out because nn.LSTM can neither reset inside a sequence nor be compiled."""
+
+    def __init__(self, obs_dim: int, size: int) -> None:
+        super().__init__()
+        self.input = linear(obs_dim, 4 * size, gain=1.0)
+        self.recurrent = nn.Linear(size, 4 * size, bias=False)
+        nn.init.orthogonal_(self.recurrent.weight)
+
+    def cell(self, gates: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+        i, f, g, o = (gates + self.recurrent(h)).chunk(4, dim=-1)  # [B, H] each
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        return o.sigmoid() * c.tanh(), c
+
+    def step(self, obs: Tensor, state: Tensor) -> Tensor:
+        """The next state, [B, 2, H]: h, which the heads take, and c."""
+        return torch.stack(self.cell(self.input(obs), *state.unbind(1)), dim=1)
+
+    def unroll(self, obs: Tensor, goes_on: Tensor, state: Tensor) -> Tensor:
+        """Each step's h, [S, L, H], from obs [S, L, O]. goes_on [S, L] is 0 where a step ends its episode."""
+        h, c = state.unbind(1)
+        features = []
+        for gates, keep in zip(self.input(obs).unbind(1), goes_on[..., None].unbind(1)):
+            h, c = self.cell(gates, h, c)
+            features.append(h)
+            h = h * keep
+            c = c * keep
+        return torch.stack(features, dim=1)
+
+
+class Agent(nn.Module):
+    """The LSTM, its actor and critic, their one optimizer, and the normalisers. For obs, the heads take its h."""
+
+    def __init__(self, args: Args, obs_space: gym.Space, action_space: gym.Space) -> None:
+        super().__init__()
+        self.args = args
+        self.discrete = isinstance(action_space, gym.spaces.Discrete)
+        self.size = int(gym.spaces.flatdim(action_space))
+        obs_dim = gym.spaces.flatdim(obs_space)
+        self.log_std = None if self.discrete else nn.Parameter(torch.zeros(self.size))
+        self.memory = Memory(obs_dim, args.lstm_size)
+        self.actor = mlp(args.lstm_size, *args.hidden_sizes, self.size, gain=0.01)  # logits, or a mean
+        self.critic = mlp(args.lstm_size, *args.hidden_sizes, 1, gain=1.0)
+        self.obs_norm = Normalizer(obs_dim, args.norm_obs)
+        self.return_norm = Normalizer(1, args.norm_reward)
+        self.optimizer = Optimizer(self.parameters(), args.learning_rate, eps=1e-5)
+
+    def noise(self, *shape: int) -> Tensor:
+        """What makes `greedy` a sample, [*shape, A]: Gumbel noise for logits, normal noise for a mean."""
+        noise = torch.empty(*shape, self.size, device=self.args.device)
+        if self.discrete:
+            return -noise.exponential_().log()
+        return self.log_std.exp() * noise.normal_()
+
+    def greedy(self, obs: Tensor, noise: Tensor | float = 0) -> Tensor:
+        """The likeliest action, [B] or [B, A]. With `noise`, a sampled one."""
+        out = self.actor(obs) + noise
+        return out.argmax(-1) if self.discrete else out
+
+    def score(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each action's log-probability, its state's value, and the policy's entropy there."""
+        out = self.actor(obs)
+        if self.discrete:
+            log_p = out.log_softmax(-1)
+            log_prob = log_p.gather(-1, action[..., None].long()).squeeze(-1)
+            entropy = -(log_p.exp() * log_p).sum(-1)
+        else:
+            z = (action - out) / self.log_std.exp()
+            log_scale = self.log_std + 0.5 * math.log(2 * math.pi)
+            log_prob = (-0.5 * z**2 - log_scale).sum(-1)
+            entropy = (log_scale + 0.5).sum(-1)
+        return log_prob, self.critic(obs).squeeze(-1), entropy
+
+    def update(self, data: list[Tensor], index: Tensor) -> dict[str, Tensor]:
+        """One gradient step on these sequences of a rollout. --compile makes all of it one graph."""
+        args = self.args
+        obs, goes_on, state, action, old_log_prob, old_value, advantage, returns = [field[index] for field in data]
+        log_prob, value, entropy = self.score(self.memory.unroll(obs, goes_on, state[:, 0]), action)
+        if args.norm_adv:
+            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+
+        # The policy gains nothing from moving an action's probability past the clip range.
+        log_ratio = log_prob - old_log_prob  # [S, L]
+        ratio = log_ratio.exp()
+        clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+        policy_loss = -torch.min(ratio * advantage, clipped_ratio * advantage).mean()
+
+        # Nor does the critic, from moving a value past it.
+        error = (value - returns).square()
+        if args.clip_vloss:
+            clipped_value = value.clamp(old_value - args.clip_coef, old_value + args.clip_coef)
+            error = torch.max(error, (clipped_value - returns).square())
+        value_loss = 0.5 * error.mean()
+
+        loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy.mean()
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step(max_norm=args.max_grad_norm)
+        self.optimizer.zero_grad()  # a gradient that outlives a graph has to be copied out of it
+        stats = {
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": entropy.mean(),
+            "old_approx_kl": -log_ratio.mean(),
+            "approx_kl": (ratio - 1 - log_ratio).mean(),
+            "clipfrac": (ratio != clipped_ratio).float().mean(),
+        }
+        return {f"losses/{name}": value.detach() for name, value in stats.items()}
 
 
 class Rollout:
-    """Collects on the host, then moves each rollout to the device at once, always into the tensors of `data`."""
+    """T steps of each of N envs, as arrays [T, N, ...]."""
 
-    def __init__(self, args: Args, agent: Agent, envs: Envs) -> None:
-        self.args, self.agent, self.envs = args, agent, envs
-        self.explore, self.critic = fast_policy(agent.explore, args), on_host(agent.critic, args.device)
-        self.running_return, self.was_done = np.zeros(args.num_envs), np.ones(args.num_envs, bool)
-        self.h = self.c = np.zeros((args.num_envs, args.lstm_size), np.float32)
-        size = (args.num_steps * args.num_envs // args.seq_len, args.seq_len)
-        action = torch.tensor(envs.action_space.sample())
-        self.data = Batch(
-            allocate((*size, *envs.obs_space.shape), torch.float32, args.device),
-            allocate((*size, *action.shape), action.dtype, args.device),
-            *[allocate((*size, args.lstm_size), torch.float32, args.device) for _ in "hc"],
-            *[allocate(size, torch.float32, args.device) for _ in Batch._fields[4:]],
-        )
+    def __init__(self, args: Args, agent: Agent, envs: list, seed: int) -> None:
+        self.args = args
+        self.agent = agent
+        self.envs = envs
+        self.policy = in_numpy(agent.greedy, args)
+        self.remember = on_arrays(agent.memory.step, args)
+        self.to_device = functools.partial(torch.as_tensor, device=args.device)
+        self.latest = np.array([env.reset(seed=seed + i)[0] for i, env in enumerate(envs)])  # raw obs, [N, O]
+        self.running = [0.0] * len(envs)  # each env's discounted return, whose spread scales the rewards
 
-    def collect(self, raw_obs: np.ndarray) -> np.ndarray:
-        """Fill `data`, starting from raw_obs [N, O], and return the observations to go on from."""
-        steps, last, scale = [], [], self.agent.obs_norm.scale
-        noises = self.agent.actor.noise(self.args.num_steps, self.args.num_envs, self.args.device)
-        for noise in noises.cpu().numpy():
-            obs = scale(raw_obs, learn=True)
-            action, h, c, *scores = self.explore(obs, noise, self.h, self.c)
-            next_obs, reward, terminated, truncated, raw_obs = self.envs.step(action)
-            steps.append((obs, action, self.h, self.c, h, reward, terminated, truncated, *scores))
-            if True in truncated.tolist():
-                last.append((scale(next_obs[truncated]), h[truncated], c[truncated]))
-            keep = ~(terminated | truncated)[:, None]
-            self.h, self.c = h * keep, c * keep
-        last.append((scale(raw_obs), self.h, self.c))
-        last_h, _ = on_host(self.agent.memory.step, self.args.device)(*map(np.concatenate, zip(*last)))
-        self.finish(last_h, *map(np.array, zip(*steps)))
-        return raw_obs
+        shape = (args.num_steps, args.num_envs)
+        self.obs = np.empty((args.num_steps, *self.latest.shape), self.latest.dtype)  # normalised
+        self.final_obs = np.empty_like(self.obs)  # written only where a time limit cuts an episode
+        self.state = np.zeros((args.num_envs, 2, args.lstm_size), np.float32)
+        self.before, self.after = np.empty((2, args.num_steps, *self.state.shape), np.float32)  # each step's states
+        self.action = np.empty(shape + envs[0].action_space.shape, np.float32)
+        self.log_prob, self.value = torch.empty(2, *shape, device=args.device)
 
     @torch.no_grad()
-    def finish(self, last_h: np.ndarray, *fields: np.ndarray) -> None:
-        """`fields` are [T, N, ...]. last_h holds the features after each time limit, then the N latest."""
-        obs, action, h, c, features, reward, terminated, truncated, *scores = fields
-        args, done = self.args, terminated | truncated
-        self.store(obs=obs, action=action, h=h, c=c, first=np.vstack([self.was_done, done[:-1]]))
-        if args.batched_values:  # SPEED: one big pass, where the baseline makes a small one at each step
-            scores = on_host(lambda x, a: (self.agent.actor(x).log_prob(a), self.agent.critic(x)), args.device)(
-                features, action
-            )
-        (log_prob, value), last_value = scores, self.critic(last_h)
-        next_value = np.concatenate([value[1:], last_value[None, -args.num_envs :]])  # [T, N]
-        next_value[truncated] = last_value[: -args.num_envs]
-        advantage = gae(self.scaled(reward, done), value, next_value, terminated, done, args)
-        self.was_done = done[-1]
-        self.store(log_prob=log_prob, value=value, advantage=advantage, returns=advantage + value)
+    def play(self, step: int, run: "Run") -> None:
+        """Fill the rollout, from env step `step` on."""
+        noises = self.agent.noise(self.args.num_steps, self.args.num_envs).numpy(force=True)  # [T, N, A]
+        scale = self.agent.obs_norm.scale
+        outcomes: list = []
+        for t, noise in enumerate(noises):
+            self.obs[t] = obs = scale(self.latest, learn=True)
+            self.before[t] = self.state
+            self.after[t] = self.state[:] = self.remember(obs, self.before[t])
+            h = self.after[t, :, 0]
+            self.action[t] = action = self.policy(h, noise)
+            if not self.args.batched_values:
+                self.log_prob[t], self.value[t], _ = self.agent.score(self.to_device(h), self.to_device(action))
 
-    def scaled(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
-        if not self.args.norm_reward:
-            return reward
-        returns = discounted(reward, self.args.gamma * ~np.vstack([self.was_done, done[:-1]]), self.running_return)
-        self.running_return = returns[-1]
-        self.agent.return_norm.scale(returns.reshape(-1, 1), learn=True)
-        return (reward / self.agent.return_norm.std()).clip(-10, 10)
+            for i, env in enumerate(self.envs):
+                step += 1
+                next_obs, reward, terminated, truncated, info = env.step(action[i])
+                self.running[i] = reward + self.args.gamma * self.running[i]
+                outcomes += reward, self.running[i], terminated, truncated
+                if truncated:
+                    self.final_obs[t, i] = scale(next_obs[None])
+                if terminated or truncated:
+                    next_obs, episode = env.restart(info)
+                    run.log_episode(step, episode)
+                    self.running[i] = 0.0
+                    self.state[i] = 0
+                self.latest[i] = next_obs
+        table = np.array(outcomes, float).reshape(len(noises), -1, 4)
+        self.reward, self.running_return, self.terminated, self.truncated = np.moveaxis(table, -1, 0)
 
-    def store(self, **fields: np.ndarray) -> None:
-        for name, array in fields.items():  # [T, N, ...] to each env's steps in order, cut into sequences
-            field = getattr(self.data, name)
-            field.copy_(torch.from_numpy(np.ascontiguousarray(array.swapaxes(0, 1))).reshape(field.shape))
+    @torch.no_grad()
+    def rows(self) -> list[Tensor]:
+        """The rollout as Agent.update takes it: eight fields of S sequences."""
+        agent = self.agent
+        obs = self.to_device(self.obs)
+        action = self.to_device(self.action)
+        if self.args.batched_values:  # SPEED: one big pass, where `play` would make one at each step
+            self.log_prob, self.value, _ = agent.score(self.to_device(self.after[:, :, 0]), action)
+        cut = self.truncated > 0
+        last_obs = np.vstack([self.final_obs[cut], agent.obs_norm.scale(self.latest)])
+        last_state = np.vstack([self.after[cut], self.state])
+        last_h = agent.memory.step(self.to_device(last_obs), self.to_device(last_state))[:, 0]
+        last_value = agent.critic(last_h).squeeze(-1).numpy(force=True)
+        at_time_limits, latest = np.split(last_value, [-self.args.num_envs])
+        value = self.value.numpy(force=True)
+        next_value = np.vstack([value[1:], latest])
+        next_value[cut] = at_time_limits
+
+        reward = self.reward
+        if self.args.norm_reward:
+            agent.return_norm.scale(self.running_return.reshape(-1, 1), learn=True)
+            reward = (reward / agent.return_norm.std()).clip(-10, 10)
+        advantage = self.to_device(gae(self, reward, value, next_value, self.args))
+        goes_on = self.to_device((1 - self.terminated) * (1 - self.truncated)).float()
+        state = self.to_device(self.before)
+        fields = [obs, goes_on, state, action, self.log_prob, self.value, advantage, advantage + self.value]
+        return [field.transpose(0, 1).reshape(-1, self.args.seq_len, *field.shape[2:]) for field in fields]
 
 
-def _keep_action_units(args: Args) -> None:
-    """--rescale-actions is on unless given, or unless the weights come from a run that lacked it."""
-    if args.rescale_actions is None:
-        old = read_config(Path(str(args.run_dir))) if args.resume else {}
-        if args.init_from and not old:
-            old = read_config(Path(args.init_from))
-        format_1 = "mode" in old and "rescale_actions" not in old  # a mini records neither, and rescales
-        args.rescale_actions = old.get("rescale_actions", not format_1)
+def gae(rollout: Rollout, reward: np.ndarray, value: np.ndarray, next_value: np.ndarray, args: Args) -> np.ndarray:
+    """Advantages [T, N]. A time limit ends the trace, but bootstraps."""
+    alive = 1 - rollout.terminated
+    advantage = reward + args.gamma * alive * next_value - value
+    decay = args.gamma * args.gae_lambda * alive * (1 - rollout.truncated)
+    for t in reversed(range(len(reward) - 1)):
+        advantage[t] += decay[t] * advantage[t + 1]
+    return advantage.astype(np.float32)
+
+
+def learn(update: Callable, data: list[Tensor], args: Args) -> dict[str, Tensor]:
+    """Some epochs of shuffled minibatches. Returns the statistics of the last."""
+    advantage, returns = data[-2:]
+    clipfracs = []
+    for _ in range(args.update_epochs):
+        order = torch.randperm(len(returns), device=args.device)
+        for index in order.view(args.num_minibatches, -1):
+            stats = update(data, index)
+            clipfracs.append(stats["losses/clipfrac"].clone())  # a CUDA graph overwrites its output
+        if args.target_kl is not None and stats["losses/approx_kl"] > args.target_kl:
+            break
+    stats["losses/clipfrac"] = torch.stack(clipfracs).mean()
+    stats["losses/explained_variance"] = 1 - advantage.var() / (returns.var() + 1e-8)
+    return stats
+
+
+def annealed_rate(step: int, args: Args) -> float:
+    return args.learning_rate * (1 - step / args.total_timesteps)
 
 
 def train(args: Args) -> Agent:
+    """Play, score and learn. The agent comes back with the run's `run_dir` and `recent_return`."""
+    set_up(args)
     args = with_defaults(args)
-    _keep_action_units(args)
-    with Run(args) as run:
-        agent = Agent(args, run.envs.obs_space, run.envs.action_space).to(args.device)
-        rollout, update = Rollout(args, agent, run.envs), fast_update(agent.update, args, **_QUICK_TANH)
-        obs, data = run.start(agent=agent, obs_norm=agent.obs_norm, return_norm=agent.return_norm), rollout.data
+    envs = [Episodes(make_env(args)) for _ in range(args.num_envs)]
+    seed_all(args.seed)  # again, as some envs seed too
+    agent = Agent(args, envs[0].observation_space, envs[0].action_space).to(args.device)
+    update = speed_up(agent.update, args)
+    size = args.num_steps * args.num_envs
+    data: list[Tensor] = []  # written in place: a CUDA graph reads a list's tensors where they are
 
-        for step in run.steps():
-            lr = args.learning_rate * (1 - step / args.total_timesteps if args.anneal_lr else 1)
-            agent.optimizer.set_lr(lr)
-            obs = rollout.collect(obs)
-
-            clipfracs = []
-            for _ in range(args.update_epochs):
-                for index in torch.randperm(len(data.obs), device=args.device).view(args.num_minibatches, -1):
-                    run.updates += 1
-                    run.stats |= update(data, index)
-                    clipfracs.append(run.stats["clipfrac"].clone())
-                if args.target_kl is not None and run.stats["approx_kl"] > args.target_kl:
-                    break
-            explained = 1 - data.advantage.var() / (data.returns.var() + 1e-8)
-            run.stats |= {"clipfrac": torch.stack(clipfracs).mean(), "explained_variance": explained}
-            run.stats["charts/learning_rate"] = lr
+    with Run() as run:
+        run.start(args, envs[0], agent=agent)  # under --resume, this restores the agent
+        for env in envs:
+            run.enter_context(env)
+        rollout = Rollout(args, agent, envs, run.seed)
+        if args.anneal_lr and 0 < run.step < args.total_timesteps:  # a longer run raises it
+            say(f"The learning rate goes from {agent.optimizer.lr:.3g} to {annealed_rate(run.step, args):.3g}.")
+        for step in range(run.step, args.total_timesteps, size):
+            rollout.play(step, run)
+            fresh = rollout.rows()
+            data = data or fresh
+            torch._foreach_copy_(data, fresh)
+            if args.anneal_lr:
+                agent.optimizer.lr.fill_(annealed_rate(step, args))
+            stats = learn(update, data, args)
+            run.record(step + size, stats | {"charts/learning_rate": agent.optimizer.lr})
     return agent
 
 
-TOOLS = {  # what check, load and the other tools can't work out; training reads none of it
+TOOLS = {  # what check, load and the other tools can't work out
     "algorithm": "ppo_lstm",
-    "size": "full",
-    "switches": "batched_values lean_envs keep_heap onednn fuse_thin numpy_policy compile cudagraphs",
-    "action_units": lambda args, box: (0, 1) if args.rescale_actions is False else action_units(box),
+    "switches": "batched_values numpy_policy onednn compile fuse_thin quick_tanh cudagraphs",
+    "action_units": action_units,
     "normalizer": lambda agent: agent.obs_norm,
     "return_normalizer": lambda agent: agent.return_norm,
     "state": lambda args: {"h": args.lstm_size, "c": args.lstm_size},
-    "remember": lambda agent, obs, h, c: agent.memory.step(obs, h, c),  # the rest are given its h
-    "greedy": lambda agent, h: agent.actor(h).mode(),
-    "sample": lambda agent, h: agent.actor(h).sample(agent.actor.noise(1, len(h), h.device)[0]),
-    "log_prob": lambda agent, h, action: agent.actor(h).log_prob(action),
-    "value": lambda agent, h: agent.critic(h),
+    "remember": lambda agent, obs, *state: agent.memory.step(obs, torch.stack(state, dim=1)).unbind(1),
+    "sample": lambda agent, obs: agent.greedy(obs, agent.noise(len(obs))),
+    "log_prob": lambda agent, obs, action: agent.score(obs, action)[0],
+    "value": lambda agent, obs: agent.critic(obs),
 }
+
+
+# -------- That is all of PPO. Below is how it gets fast. --------
 
 
 class Optimizer(nn.Module):
@@ -539,26 +484,23 @@ class Optimizer(nn.Module):
     """
 
     def __init__(
-        self,
-        params: Iterable[Tensor],
-        lr: float,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
+        self, params: Iterable, lr: float, betas: tuple = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 0
     ) -> None:
         super().__init__()
         params = dict.fromkeys(params)  # once each, though two networks may share a trunk
         self.params = [p for p in params if p.requires_grad]
         self.frozen = [p for p in params if not p.requires_grad]
+        if not self.params:
+            raise UserError("An Optimizer has nothing to train. Keep layers in an nn.ModuleList, not a plain list.")
         self.betas = betas
         self.eps = eps
         self.weight_decay = weight_decay
-        size = sum(p.numel() for p in self.params)
-        self.m = nn.Buffer(self.params[0].new_zeros(size))  # running mean of the gradient
+        self.sizes = [p.numel() for p in self.params]
+        self.m = nn.Buffer(self.params[0].new_zeros(sum(self.sizes)))  # running mean of the gradient
         self.v = nn.Buffer(self.m.clone())  # and of its square
         self.lr = nn.Buffer(self.m.new_tensor(lr))  # to schedule it, call lr.fill_()
-        self.bias1 = nn.Buffer(self.m.new_tensor(0))  # 1 - beta1^t, after t steps
-        self.bias2 = nn.Buffer(self.m.new_tensor(0))  # 1 - beta2^t
+        self.bias1 = nn.Buffer(0 * self.lr)  # 1 - beta1^t, after t steps
+        self.bias2 = nn.Buffer(0 * self.lr)  # 1 - beta2^t
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for p in self.params:
@@ -585,171 +527,161 @@ class Optimizer(nn.Module):
         params = [p for p in self.params if p.requires_grad]
         if self.weight_decay:
             torch._foreach_mul_(params, 1 - self.lr * self.weight_decay)
-        pieces = zip(step.split([p.numel() for p in self.params]), self.params)
+        pieces = zip(step.split(self.sizes), self.params)
         torch._foreach_sub_(params, [piece.view_as(p) for piece, p in pieces if p.requires_grad])
 
-    def descend(self, loss: Tensor, max_norm: float = 0.0) -> None:
-        """The three usual calls in one, leaving each .grad as it was. To read those, write them out."""
-        before = [p.grad for p in self.params]
-        self.zero_grad()
-        loss.backward(inputs=[p for p in self.params if p.requires_grad])
-        self.step(max_norm)
-        for p, grad in zip(self.params, before):
-            p.grad = grad
 
+def in_numpy(policy: Callable, args: Args) -> Callable:
+    """A function of tensors, as one of NumPy arrays that computes in NumPy for as long as it can."""
+    in_torch = on_arrays(policy, args)
+    wanted = args.numpy_policy
+    unedited = "torch" not in policy.__code__.co_names  # or it might draw noise before it fails
 
-# ======== The algorithm ends here. The rest is the same in every script. ========
-# -------- Speed: compiling, CUDA graphs and acting. --------
-
-
-class Adam(Optimizer):
-    """The Optimizer above, with a step count and a fixed clipping norm."""
-
-    def __init__(
-        self, args: Args, params: Iterable[Tensor], lr: float, eps: float = 1e-8, max_norm: float = 0.0, **more: Any
-    ) -> None:
-        super().__init__(params, lr, eps=eps, **more)
-        self.args = args
-        self.max_norm = max_norm
-        self.t = nn.Buffer(self.bias1.long())  # 0
-
-    def step(self, max_norm: float | None = None) -> None:
-        self.t.add_(1)
-        super().step(self.max_norm if max_norm is None else max_norm)
-
-    def minimize(self, loss: Tensor, stats: Stats) -> Stats:
-        self.descend(loss, self.max_norm)
-        return _detached(stats)
-
-    def set_lr(self, lr: float) -> None:
-        self.lr.fill_(lr)
-
-    @functools.cached_property
-    def eager(self) -> torch.optim.Adam:
-        """torch's Adam on the same rate and moments, for its schedulers. Training never steps it."""
-        adam = torch.optim.Adam(self.params, self.lr, self.betas, self.eps)
-        sizes = [p.numel() for p in self.params]
-        for p, m, v in zip(self.params, self.m.split(sizes), self.v.split(sizes)):
-            adam.state[p] = {"step": self.t.float().cpu(), "exp_avg": m.view_as(p), "exp_avg_sq": v.view_as(p)}
-        return adam
-
-
-def _detached(stats: Stats) -> Stats:
-    return {name: value.detach() for name, value in stats.items()}
-
-
-def fast_update(fn: Callable, args: Args, **options: object) -> Callable:
-    """A function of tensors, as fast as the switches allow."""
-    fn = speed_up(fn, args, **options)
-    if getattr(args, "bf16", False):  # no cache, as weights change within an update
-        fn = torch.autocast(args.device.split(":")[0], torch.bfloat16, cache_enabled=False)(fn)
-    return fn
-
-
-def fast_policy(fn: Callable, args: Args) -> Callable:
-    """A function of tensors, as the fastest function of NumPy arrays that the switches allow."""
-    global _device
-    _device = args.device
-    in_numpy = NumpyPolicy(fn)  # SPEED: on a few observations NumPy beats torch, and a GPU's launches too
-    if args.device != "cpu" or args.cudagraphs:
-        fn = speed_up(fn, args)
-    in_torch = on_host(fn, "cpu" if args.cudagraphs else args.device)  # a graph copies its own arguments
-
-    def beside_a_gpu(*arrays: np.ndarray) -> Any:
-        with contextlib.suppress(RuntimeError, TypeError):  # what mixing devices raises
-            return in_numpy(*arrays)
-        _say_once("This policy reads tensors on the GPU, so it acts there. --no-numpy-policy spares it the attempt.")
+    def call(*arrays: np.ndarray) -> np.ndarray:
+        nonlocal wanted
+        if wanted:  # SPEED: on a few observations NumPy beats torch, and a GPU's launches too
+            try:
+                assert unedited
+                return policy(*map(Array, arrays)).array
+            except Exception:
+                say("The edited policy needs tensors, so it goes on as under --no-numpy-policy.")
+                wanted = False
         return in_torch(*arrays)
-
-    if not args.numpy_policy:
-        return in_torch
-    return in_numpy if args.device == "cpu" else beside_a_gpu
-
-
-def on_host(fn: Callable, device: str) -> Callable:
-    """A function of tensors, as one of NumPy arrays. On a GPU, only the last copy back waits."""
-    cuda = torch.cuda.is_initialized()  # elsewhere, a copy that doesn't block may read freed memory
-
-    @torch.no_grad()
-    def call(*arrays: np.ndarray) -> Any:
-        out = fn(*[torch.as_tensor(array).to(device, non_blocking=cuda) for array in arrays])
-        if isinstance(out, Tensor):
-            return out.cpu().numpy()
-        early = [x.to("cpu", non_blocking=cuda, copy=True) for x in out[:-1]]
-        return tuple(x.numpy() for x in [*early, out[-1].cpu()])
 
     return call
 
 
-def speed_up(fn: Callable, args: Args, **options: object) -> Callable:
+@dataclasses.dataclass(slots=True)
+class Array:
+    """A NumPy array that allows only what means the same on a tensor, so no edit can go wrong on it."""
+
+    array: np.ndarray
+
+    def __add__(self, other: "Array") -> "Array":
+        return Array(self.array + other.array)
+
+    def argmax(self, dim: int) -> "Array":
+        return Array(self.array.argmax(dim))
+
+
+class MLP(nn.Sequential):
+    """An nn.Sequential that also takes an Array, while its layers are stock ones."""
+
+    def forward(self, x: Any) -> Any:
+        if not isinstance(x, Array):
+            return super().forward(x)
+        x = x.array
+        for layer in self._modules.values():
+            parts = vars(layer)  # layer.weight would take as long as the product
+            if parts["_forward_hooks"] or parts["_forward_pre_hooks"] or "forward" in parts:
+                raise TypeError
+            if type(layer) is nn.Linear:
+                weight, bias = parts["_parameters"].values()
+                version = weight.is_cpu or weight._version + bias._version + CudaGraph.replays
+                weight, bias = as_numpy(layer, weight.data_ptr(), bias.data_ptr(), version)
+                x = x.dot(weight)
+                x += bias
+            else:
+                x = ACTIVATIONS[type(layer)](x)
+        return Array(x)
+
+
+ACTIVATIONS: dict = {nn.Tanh: np.tanh, nn.ReLU: functools.partial(np.maximum, np.zeros((), np.float32))}
+
+
+@functools.lru_cache
+def as_numpy(layer: nn.Linear, *key: int) -> tuple:
+    """The weight [in, out] and bias [1, out]: live views on a CPU, and copies from a GPU. A new `key` renews them."""
+    return layer.weight.numpy(force=True).T, layer.bias.numpy(force=True)[None]
+
+
+def on_arrays(policy: Callable, args: Args) -> Callable:
+    """A function of tensors, as one of NumPy arrays."""
+    if args.device != "cpu" or args.cudagraphs:  # on a CPU, a few observations gain nothing from compiling
+        policy = speed_up(policy, args)
+    device = "cpu" if args.cudagraphs else args.device  # a graph copies its own arguments
+
+    @torch.no_grad()
+    def call(*arrays: np.ndarray) -> np.ndarray:
+        tensors = [torch.from_numpy(x).to(device, non_blocking="cuda" in device) for x in arrays]
+        return policy(*tensors).to("cpu", copy=True).numpy()
+
+    return call
+
+
+def speed_up(fn: Callable, args: Args) -> Callable:
     """fn as one graph, which --compile compiles and --cudagraphs replays.
 
-    Dynamo, the tracer of torch.compile, traces fn again whenever a module or a Python value that
-    it read has changed. `options` go to the compiler, Inductor.
+    Dynamo, the tracer of torch.compile, traces fn again whenever something that it read has changed.
     """
     if not args.compile and not args.cudagraphs:
         return fn
 
-    def backend(graph: Any, inputs: list[Tensor]) -> Callable:
+    def backend(graph: Any, inputs: list) -> Callable:
+        names = [node.name for node in graph.graph.nodes]
         if args.compile:  # SPEED: no Python between ops, and elementwise ops fuse
-            graph = _compile(graph, inputs, args, options)
+            graph = inductor(graph, inputs, args)
         if args.cudagraphs:  # SPEED: one launch replays every kernel
-            graph = CudaGraph(graph)
-        return _refusing_hooks(graph, inputs) if torch.is_grad_enabled() and not pieces else graph
-
-    whole = _trace_whole(fn, backend)
-    pieces: Callable | None = None
+            graph = CudaGraph(graph, names)
+        return refusing_hooks(graph, inputs) if fast is whole and torch.is_grad_enabled() else graph
 
     def call(*inputs: object) -> object:
-        nonlocal pieces
-        if pieces:
-            return pieces(*inputs)
+        nonlocal fast
         try:
-            return whole(*inputs)
-        except torch._dynamo.exc.FailOnRecompileLimitHit:
-            check = torch._dynamo.utils.guard_failures[fn.__code__][-1].split("#")[0]  # self.beta == 0.4
-            raise UserError(f"The value in `{check}` keeps changing. Make it an nn.Buffer, and fill_() it.") from None
-        except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.TorchRuntimeError) as error:
-            advice = _advice(error)
+            return fast(*inputs)
+        except errors.FailOnRecompileLimitHit:
+            check = torch._dynamo.utils.guard_failures[fn.__code__][-1].split("#")[0]
+            raise UserError(f"A Python value keeps changing ({check}). Make it an nn.Buffer, and fill_() it.") from None
+        except (errors.Unsupported, errors.TorchRuntimeError) as error:
+            *_, frame = [frame for frame in error.real_stack if torch.__path__[0] not in frame.filename]
+            cause = f"{frame.filename}:{frame.lineno}, `{frame.line}`, needs Python"
         except NotImplementedError as error:
-            advice = str(error)
+            cause = str(error)
         out = fn(*inputs)  # tracing ran nothing, so a bug in fn raises its own error here
-        if args.cudagraphs:
-            raise UserError(f"--cudagraphs needs one graph. {advice}")
-        print(f"Going on in several graphs, at about half the speed. {advice}", flush=True)
-        pieces = _trace_in_pieces(fn, backend)
+        mend = "For one graph, use Optimizer for torch.optim, torch.where for `if`, torch's noise, and no .item()."
+        if args.cudagraphs or fn.__name__ == "play_step":  # which --compile-env has asked for whole
+            raise UserError(f"This mode needs one graph, and {cause}. {mend}")
+        say(f"Going on in several graphs, at about half the speed: {cause}. {mend}")
+        for part in vars(getattr(fn, "__self__", fn)).values():
+            if isinstance(part, torch.optim.Optimizer):  # compiled, it would recompile at each new rate
+                vars(part)["step"] = torch.compiler.disable(part.step)
+        fast = torch._dynamo.config.patch(FOLLOW_EDITS)(torch.compile(fn, backend=backend))
         return out
 
-    return _at_fixed_addresses(call, args.device) if args.cudagraphs else call
+    errors: Any = torch._dynamo.exc
+    fast = whole = one_graph(fn, backend)
+    return at_fixed_addresses(call, args.device) if args.cudagraphs else call
 
 
-def _trace_whole(fn: Callable, backend: Callable) -> Callable:
-    """torch.compile(fn, fullgraph=True), except that .item() is a break, as it is to a CUDA graph."""
-    gc.set_threshold(200_000)  # SPEED: tracing makes millions of objects, and few are garbage
-    _mend_dynamo()
-    config: Any = torch._dynamo.config
-    # SPEED: no profiler marks at each call, and checks in C++, not Python.
-    slow = ("record_runtime_overhead", "use_lamba_guard_for_object_aliasing")
-    settings = config.patch(
-        trace_autograd_ops=True,  # lets backward() into the graph
-        skip_nnmodule_hook_guards=False,  # notices a hook that is added later
+FOLLOW_EDITS = {  # Dynamo's settings
+    "skip_nnmodule_hook_guards": False,  # notice a hook that is added later
+    "use_numpy_random_stream": True,  # never swap np.random for torch's generator
+}
+
+
+def one_graph(fn: Callable, backend: Callable) -> Callable:
+    """torch.compile(fn, fullgraph=True), with backward() inside the graph."""
+    mend_dynamo()
+    settings = torch._dynamo.config.patch(
+        **FOLLOW_EDITS,
+        trace_autograd_ops=True,  # lets backward() in
         automatic_dynamic_shapes=False,  # a changed number gets its own graph
         fail_on_recompile_limit_hit=True,  # and never, without a word, eager code
-        **{name: False for name in slow if hasattr(config, name)},
+        record_runtime_overhead=False,  # no profiler marks at each call
+        use_lamba_guard_for_object_aliasing=False,  # check in C++, not Python
     )
 
-    def keep(guards: Sequence) -> list[bool]:  # SPEED: check all that fn read but torch's own insides
-        insides = "__import_torch_dot_|__builtins_dict_|hooks_with_kwargs"
-        return [not re.search(insides, guard.name) for guard in guards]
+    def keep(guards: Any) -> list:  # check all that fn read but torch's own insides
+        return [not re.search("__import_torch_dot_|__builtins_dict_|hooks_with_kwargs", guard.name) for guard in guards]
 
     dynamo: Any = torch._dynamo.optimize(backend, guard_filter_fn=keep)
 
     @functools.wraps(dynamo.callback)
     def trace(*frame: object) -> object:  # the settings hold only here: they would spoil other compiled code
         with settings, torch._dynamo.error_on_graph_break(True):
-            return trace.__wrapped__(*frame)
+            return dynamo.callback(*frame)
 
-    def call(*inputs: object) -> object:  # SPEED: all that matters of torch.compile's wrapper
+    def call(*inputs: object) -> object:  # all that matters of torch.compile's slower wrapper
         previous = set_eval_frame(trace)
         try:
             return fn(*inputs)
@@ -757,94 +689,64 @@ def _trace_whole(fn: Callable, backend: Callable) -> Callable:
             set_eval_frame(previous)
 
     set_eval_frame: Any = torch._C._dynamo.eval_frame.set_eval_frame
-    dynamo.callback = trace
-    return call if inspect.ismethod(fn) else dynamo(fn)
+    return call
 
 
-def _refusing_hooks(graph: Callable, inputs: list[Tensor]) -> Callable:
+@functools.cache
+def mend_dynamo() -> None:
+    """In torch 2.13 and 2.14, tracing a .grad of None overwrites Dynamo's one None. Hand it a copy."""
+    tensor: Any = torch._dynamo.variables.TensorVariable
+    if read_grad := getattr(tensor, "method_attr_grad", None):
+        tensor.method_attr_grad = lambda *inputs: copy.copy(read_grad(*inputs))
+
+
+def refusing_hooks(graph: Callable, inputs: list) -> Callable:
     """The graph, behind a check for gradient hooks, which a traced backward() would skip."""
     trained = [i for i, x in enumerate(inputs) if x.requires_grad]
 
     def call(*tensors: Tensor) -> object:
         for i in trained:
             if tensors[i]._backward_hooks or tensors[i]._post_accumulate_grad_hooks:
-                raise NotImplementedError("A gradient hook needs Python. For full speed, edit .grad before step().")
+                raise NotImplementedError("a gradient hook needs Python, where editing .grad before step() doesn't")
         return graph(*tensors)
 
     return call
 
 
-@functools.cache
-def _mend_dynamo() -> None:
-    """Dynamo has one object for None, which tracing a .grad of None overwrites. Hand it a copy."""
-    tensor: Any = torch._dynamo.variables.TensorVariable
-    if read_grad := getattr(tensor, "method_attr_grad", None):  # torch 2.11 has no such fault
-        tensor.method_attr_grad = lambda *inputs: copy.copy(read_grad(*inputs))
-
-
-def _trace_in_pieces(fn: Callable, backend: Callable) -> Callable:
-    """torch.compile(fn), with a graph between each break and the next."""
-    agent = getattr(fn, "__self__", fn)
-    for part in vars(agent).values():
-        if isinstance(part, torch.optim.Optimizer):  # compiled, it would recompile at each new rate
-            part.step = torch.compiler.disable(part.step)  # type: ignore[method-assign]
-    # A traced backward() would silently miss the parameters that an earlier graph used.
-    untraced_backward = torch._dynamo.config.patch(trace_autograd_ops=False, fail_on_recompile_limit_hit=False)
-    return untraced_backward(torch.compile(fn, backend=backend))
-
-
-def _advice(error: Any) -> str:
-    """The line that broke the graph, Dynamo's reason, and the mend."""
-    frames = [frame for frame in error.real_stack if torch.__path__[0] not in frame.filename]
-    reason = str(error).splitlines()[0]
-    return (
-        f"Line {frames[-1].lineno}, `{frames[-1].line}`, needs Python ({reason}). For full speed, use "
-        "Optimizer for torch.optim, torch.where for an `if`, and the statistics for print or .item()."
-    )
-
-
-def _compile(graph: Any, inputs: list, args: Args, options: dict) -> Callable:
+def inductor(graph: Any, inputs: list, args: Args) -> Callable:
     """Dynamo's graph, as Inductor's kernels."""
-    ops = len(graph.graph.nodes)  # a Python loop is unrolled, turn by turn
-    print(f"Compiling {ops} ops: up to a minute for 500, or seconds once cached.", flush=True)
-    for node in graph.graph.nodes:  # Inductor can't take p.data -= x
-        sets_data = getattr(node.target, "__name__", "") in ("set_", "shallow_copy_data_")
-        if sets_data and re.match("iadd|isub|imul|itruediv", str(node.args[-1])):
-            node.target = Tensor.copy_
-    if getattr(args, "fuse_thin", True):  # a flag in the full scripts
-        _rewrite_linears(graph.graph)
+    say(f"Compiling {len(graph.graph.nodes)} ops: up to a minute for 500, or seconds once cached.")
+    for node in graph.graph.nodes:
+        if args.fuse_thin and node.target is nn.functional.linear:
+            node.target = fusable_linear
+        if re.match(r"(set|shallow_copy_data)_.*, i(add|sub|mul|truediv)", f"{node}{node.args}"):
+            node.target = Tensor.copy_  # that was p.data -= x, which Inductor can't take
     graph.recompile()
-    on_cpu = args.device == "cpu"
-    # The baseline's noise: torch's own generator, called in the written order.
-    same_noise = {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}
-    speed = {  # SPEED; one that this torch lacks is skipped
-        "pattern_matcher": False,  # it would undo _rewrite_linears
+    options = {
+        "cpp.use_decompose_tanh": getattr(args, "quick_tanh", False),  # SPEED: tanh from exp
+        "fallback_random": True,  # the baseline's noise: torch's own generator,
+        "reorder_for_locality": False,  # called in the written order
+        "reorder_for_peak_memory": False,
+        "pattern_matcher": False,  # it would undo fusable_linear
         "size_asserts": False,  # Dynamo has checked the shapes
+        "cpp_wrapper": args.device == "cpu",  # call the kernels from C++
+        "force_pointwise_cat": args.device != "cpu",  # fuse cat into its neighbours
         "cpp.enable_tiling_heuristics": False,  # always vectorise
         "cpp.vec_isa_ok": True,  # build no test programs to probe the CPU
-        "cpp.threads": args.num_threads,  # so that the cache keeps kernels for each count
+        "cpp.threads": args.num_threads,
         "compile_threads": 1,  # a pool of compilers takes longer to start than it saves
-        "cpp_wrapper": on_cpu,  # call the kernels from C++
-        "force_pointwise_cat": not on_cpu,  # fuse cat into its neighbours
     }
-    known = torch._inductor.list_options()
-    speed = {name: value for name, value in speed.items() if name in known}
-    return torch._inductor.compile(graph, inputs, options | speed | same_noise)
+    return torch._inductor.compile(graph, inputs, options)
 
 
-def _rewrite_linears(graph: torch.fx.Graph) -> None:
+def fusable_linear(x: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
     """SPEED: the bias fuses into the next kernel, and so does all of a layer too thin for a matmul."""
-
-    def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        side = len(weight) if x.is_cpu else min(weight.shape)  # weight is [out, in]
-        out = (x.unsqueeze(-2) * weight).sum(-1) if side < 8 else x @ weight.T
-        return out if bias is None else out + bias
-
-    for node in graph.find_nodes(op="call_function", target=nn.functional.linear):
-        node.target = linear
+    side = len(weight) if x.is_cpu else min(weight.shape)  # weight is [out, in]
+    out = (x.unsqueeze(-2) * weight).sum(-1) if side < 8 else x @ weight.T
+    return out if bias is None else out + bias
 
 
-def _at_fixed_addresses(fn: Callable, device: str) -> Callable:
+def at_fixed_addresses(fn: Callable, device: str) -> Callable:
     """fn, on a lasting copy of each tensor argument, since a CUDA graph reads the addresses that it recorded."""
     slot = functools.cache(lambda i, shape, dtype: torch.empty(shape, dtype=dtype, device=device))
     written = set()  # the arguments that fn changes in place
@@ -857,10 +759,9 @@ def _at_fixed_addresses(fn: Callable, device: str) -> Callable:
                 fixed[i] = slot(i, x.shape, x.dtype).copy_(x, non_blocking=True)
                 versions[i] = fixed[i]._version
         out = fn(*fixed)
-        for i, version in versions.items():
-            if i in written or fixed[i]._version != version:
-                written.add(i)
-                inputs[i].copy_(fixed[i])
+        written.update(i for i in versions if fixed[i]._version != versions[i])
+        for i in written:
+            inputs[i].copy_(fixed[i])
         return out
 
     return call
@@ -873,13 +774,14 @@ class CudaGraph:
     """
 
     replays = 0  # of all graphs; a replay writes to tensors without raising their _version
+    graph: Any
+    out: Any
 
-    def __init__(self, fn: Callable) -> None:
+    def __init__(self, fn: Callable, names: list[str]) -> None:
         self.fn = fn
-        self.stream = torch.cuda.Stream()
+        self.names = names  # of its inputs
         self.addresses = [-1]  # of the recorded inputs; this matches no call
         self.misses = 0  # calls in a row that had to record
-        warnings.filterwarnings("error", "The CUDA Graph is empty")  # replaying it would train nothing
 
     def __call__(self, *tensors: Tensor) -> Any:
         """Replay, or record again if a tensor has moved."""
@@ -890,991 +792,443 @@ class CudaGraph:
             self.misses = 0
             return self.out
         if len({x.device for x in tensors}) > 1:
-            raise UserError("A tensor isn't on --device. Make it an nn.Buffer.")
+            raise UserError("A tensor is off the GPU. Make it an nn.Buffer, so that it moves with the agent.")
         if self.misses == 8:
-            raise UserError("A tensor is replaced at every call. Keep one, and copy_() into it.")
+            moved = [name for name, old, new in zip(self.names, self.addresses, addresses) if old != new]
+            raise UserError(f"{moved} is a new tensor at every call. Make it once, and copy_() into it.")
 
-        self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):  # this call's real work, and the warm-up
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):  # this call's real work, and the warm-up
             out = self.fn(*tensors)
         self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph, stream=self.stream):  # records, and runs no kernel
+        # Recording runs no kernel. A simulator's threads may use the GPU meanwhile.
+        with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
             self.out = self.fn(*tensors)
         self.addresses = addresses
         self.misses += 1
         return out
 
 
-class CudaGraphs:
-    """Keeps tensor arguments at fixed addresses, with a CudaGraph for each value of the rest unless fn has its own."""
-
-    def __init__(self, fn: Callable, capture: bool = True) -> None:
-        self.fn = fn
-        self.capture = capture
-        self.graphs: dict = {}
-
-    def __call__(self, *inputs: Any) -> Any:
-        key = tuple(x.shape if isinstance(x, Tensor) else x for x in inputs)
-        if key not in self.graphs:
-            slots = [x.clone() if isinstance(x, Tensor) else x for x in inputs]
-            call = functools.partial(self.fn, *slots)
-            self.graphs[key] = (CudaGraph(call) if self.capture else call, slots)
-        graph, slots = self.graphs[key]
-        for slot, x in zip(slots, inputs):
-            if isinstance(x, Tensor):
-                slot.copy_(x)
-        return graph()
-
-
-class NumpyPolicy:
-    """A function of tensors, as one of NumPy arrays whose MLPs compute in NumPy."""
-
-    def __init__(self, fn: Callable) -> None:
-        self.fn = fn
-
-    def __call__(self, *arrays: np.ndarray) -> Any:
-        global _acting_in_numpy
-        had_grad = torch.is_grad_enabled()
-        _acting_in_numpy = True
-        torch._C._set_grad_enabled(False)  # private: torch.no_grad() takes as long as two layers
-        try:
-            out = self.fn(*map(torch.from_numpy, arrays))
-            return out.numpy() if isinstance(out, Tensor) else tuple(map(Tensor.numpy, out))
-        finally:
-            _acting_in_numpy = False
-            torch._C._set_grad_enabled(had_grad)
-
-    # Training uses none of the rest. It stays for programs that do.
-    OPS: dict[str, str] = {}
-
-    def trace(self, arrays: tuple) -> None:
-        """Does nothing: the policy's Python runs at every call."""
-
-    @staticmethod
-    def in_torch(op: Callable, *inputs: Any, **kwargs: Any) -> Any:
-        out = op(*NumpyPolicy.tensors(inputs), **NumpyPolicy.tensors(kwargs))
-        return out.numpy() if isinstance(out, Tensor) else out
-
-    @staticmethod
-    def tensors(x: Any) -> Any:
-        return torch.utils._pytree.tree_map_only(np.ndarray, torch.from_numpy, x)
-
-
-_acting_in_numpy = False
-
-
-class _MLP(nn.Sequential):
-    """An nn.Sequential that computes in NumPy for an array or a NumpyPolicy, and ends in float32 under --bf16."""
-
-    def forward(self, x: Any) -> Any:
-        if isinstance(x, np.ndarray):
-            for layer in self._modules.values():
-                x = numpy_forward(layer, x)
-            return x
-        if _acting_in_numpy and not torch.is_grad_enabled():
-            return torch.from_numpy(self.forward(x.numpy()))
-        if not torch.is_autocast_enabled(x.device.type):
-            return super().forward(x)
-        *hidden, output = self
-        for layer in hidden:
-            x = layer(x)
-        with torch.autocast(x.device.type, enabled=False):  # in bf16 a value near 1,000 would move in steps of 4
-            return output(x.float())
-
-    def __prepare_scriptable__(self) -> nn.Module:  # for torch.jit.script
-        return nn.Sequential(*self)
-
-
-_device = "cpu"  # where the policy's weights are
-_ZERO = np.zeros((), np.float32)  # NumPy would convert a plain 0 at every call
-
-
-def numpy_forward(net: Any, x: np.ndarray) -> np.ndarray:
-    """net(x). Any but a stock layer runs in torch, so an edit is slower, and followed."""
-    edited = net._forward_hooks or net._forward_pre_hooks or "forward" in net.__dict__
-    kind = None if edited else type(net)
-    if kind is nn.ReLU:
-        return np.maximum(x, _ZERO)
-    if kind is nn.Tanh:
-        return np.tanh(x)
-    if kind is nn.Linear and (bias := net._parameters.get("bias")) is not None:
-        weight = net._parameters["weight"]  # net.weight would take as long as the product
-        version = _device == "cpu" or weight._version + bias._version + CudaGraph.replays
-        weight, bias = _as_numpy(net, weight.data_ptr(), bias.data_ptr(), version)
-        return x.dot(weight) + bias
-    if kind is _MLP:
-        return net.forward(x)
-    with torch.no_grad():
-        return net(torch.as_tensor(x, device=_device)).cpu().numpy()
-
-
-@functools.lru_cache
-def _as_numpy(layer: nn.Linear, *key: int) -> tuple[np.ndarray, np.ndarray]:
-    """The weights: live views on a CPU, and copies from a GPU. A new `key` renews them."""
-    weight = layer.weight.detach().cpu().numpy().T  # [in, out]
-    bias = layer.bias.detach().cpu().numpy()[None]  # [1, out], as broadcasting would take longer than the sum
-    return weight, bias
-
-
-def has_onednn(device: str) -> bool:
-    """Whether torch can hand this CPU's matmuls to oneDNN, and keep them in float32."""
+def has_onednn(args: Args) -> bool:
     cpu = torch.cpu.get_capabilities()
-    return device == "cpu" and bool(cpu.get("avx512_bf16")) and not cpu.get("amx_bf16")
+    return args.device == "cpu" and "AMD" in str(cpu) and bool(cpu.get("avx512_bf16"))
 
 
-def _onednn_gains(args: Args) -> bool:
-    """On AMD, oneDNN uses AVX-512 and torch's usual MKL doesn't. Its calls cost more, so small matmuls lose."""
-    amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-    wide = max(args.hidden_sizes, default=0) >= 256
-    return amd and wide and has_onednn(args.device) and not args.baseline
+def use_onednn(run: "Run") -> None:
+    """SPEED: on AMD, oneDNN uses AVX-512 and torch's usual MKL doesn't. Allowing bf16 is the only way to pick it."""
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    run.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+    matmul.fp32_precision = "bf16"  # without AMX it stays in float32
+    x = torch.full((256, 256), 1 + 2**-20)  # fewer bits would round this to 1
+    if not x.equal(x @ torch.eye(256)):
+        raise UserError("oneDNN would round float32 on this CPU. Add --no-onednn.")
 
 
-@contextlib.contextmanager
-def onednn_matmuls(device: str) -> Iterator[None]:
-    """SPEED: allowing bf16 is torch's only way to pick oneDNN, which without AMX stays in float32."""
-    matmul: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    previous = matmul.fp32_precision
-    matmul.fp32_precision = "bf16"
-    try:
-        x = torch.full((256, 256), 1 + 2**-20)  # fewer bits would round this to 1
-        if not has_onednn(device) or not torch.equal(x @ torch.eye(256), x):
-            raise UserError("oneDNN would round float32 here. Add --no-onednn, or to a mini --baseline.")
-        yield
-    finally:
-        matmul.fp32_precision = previous
+# -------- Below is the env as the agent sees it, and its evaluation. --------
 
 
-def thin_matmuls_as_loops() -> Callable:
-    """The pass behind --fuse-thin, for a program that applies it itself."""
-    return _rewrite_linears
+def from_zero(env: Any) -> gym.Env:
+    """The env, whose Discrete actions now count from 0."""
+    first = int(env.action_space.start)
+    plain = gym.spaces.Discrete(env.action_space.n)
+    return env if env.action_space == plain else gym.wrappers.TransformAction(env, lambda x: first + int(x), plain)
 
 
-# -------- Environments and evaluation. --------
+def scaled(env: gym.Env, centre: Any, radius: Any) -> gym.Env:
+    """The env, which gets centre + radius * action, within its Box."""
+    box: Any = env.action_space
+    centre, radius = np.array([centre, radius], np.float32)  # mixing in float64 would slow each step
+
+    def to_env(action: np.ndarray) -> np.ndarray:
+        action = centre + radius * action.reshape(box.shape)
+        if box.dtype.kind != "f":
+            action = action.round()
+        return np.asarray(np.minimum(np.maximum(action, box.low), box.high), box.dtype)  # clip() is slower
+
+    return gym.wrappers.TransformAction(env, to_env, gym.spaces.Box(-1, 1, (box.low.size,)))
 
 
-def gym_make(args: Args, **kwargs: Any) -> gym.Env:
-    if ":" in args.env_id and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    mend = (
-        "Check --env-id and --env-kwargs, install what the env needs, and write a package's env as package:Name. "
-        "Atari games train in ppo_atari_fast.py and dqn_atari_fast.py, and vector envs in ppo_vector.py."
-    )
-    own = _literal(repr(args.env_kwargs), args.env_kwargs)  # a copy, since an env may change what it is given
-    with explain(f"Can't make {args.env_id}", mend):
-        return gym.make(args.env_id, **own | kwargs)
+class Episodes(gym.Wrapper):
+    """Gives flat float32 observations and float rewards, and reports episodes in the env's own reward."""
 
-
-class Adapter(gym.Wrapper):
-    """Gives the agent flat observations and flat, zero-based actions, and the env only actions inside its space."""
-
-    def __init__(self, env: Any, rescale: bool = False, flatten: bool = True, units: Any = None) -> None:
-        """`rescale` maps [-1, 1] to the bounds. `units` is a function that gives a Box another centre and radius."""
-        if isinstance(env, gym.vector.VectorEnv):
-            raise UserError("That is a vector env. Use ppo_vector.py or sac_vector.py.")
-        seen = env.observation_space
-        space = self.space = env.action_space
+    def __init__(self, env: Any) -> None:
+        if env.has_wrapper_attr("obs_rms"):
+            raise UserError("NormalizeObservation's statistics would be lost. Use PPO's --norm-obs, or the recipe.")
+        with explain("Observations need a fixed size", "Add a TransformObservation to make_env."):
+            if env.observation_space.shape != (gym.spaces.flatdim(env.observation_space),):
+                env = gym.wrappers.FlattenObservation(env)
         super().__init__(env)
-        self.metadata = env.metadata | {"spaces": {"observation_space": str(seen), "action_space": str(space)}}
-        if flatten:
-            with explain(f"{seen} has no fixed size", "Give it one with TransformObservation in make_env."):
-                shape = (gym.spaces.flatdim(seen),)
-            self.observation_space = gym.spaces.Box(-np.inf, np.inf, shape)
-            if not isinstance(seen, gym.spaces.Box) or seen.shape != shape:
-                self.env = gym.wrappers.FlattenObservation(env)
-        self.obs_dtype = self.observation_space.dtype
-        self.rescale = rescale
-        self.first = None  # of a Discrete space's actions
-        if isinstance(space, gym.spaces.Discrete):
-            self.first = int(space.start)
-            self.action_space = gym.spaces.Discrete(space.n)
-            return
-        self.action_space = gym.spaces.Box(-1, 1, (space.low.size,))
-        if rescale:
-            low, high = bounds = np.array([space.low, space.high], float)
-            if abs(bounds).max() > 1e18:
-                raise UserError(f"Actions need finite bounds, not {space}. Bound them, or use ppo_fast.py.")
-            self.centre = (high + low) / 2
-            self.radius = (high - low) / 2
-        elif units:
-            self.centre, self.radius = units(space)
-            self.rescale = bool(np.any(self.centre) or np.any(self.radius != 1))
-            if self.rescale:
-                _say_once(f"Rescaling the policy's actions to {space}. --no-rescale-actions only clips them.")
+        layer: Any = self  # the lowest wrapper that make_env has put on gym.make's env
+        stock = gym.wrappers.OrderEnforcing | gym.wrappers.AtariPreprocessing
+        while isinstance(layer.env, gym.Wrapper) and not isinstance(layer.env, stock):
+            layer = layer.env
+        own = layer.env
+        self.spaces = {"observation_space": str(own.observation_space), "action_space": str(own.action_space)}
+        if "RecordEpisodeStatistics" not in str(env):
+            layer.env = gym.wrappers.RecordEpisodeStatistics(own, stats_key="own")
 
-    def reset(self, **kwargs: Any) -> tuple:
-        obs, info = self.env.reset(**kwargs)
-        return np.array(obs, self.obs_dtype), info  # a copy, as some envs reuse their array
+    def reset(self, **options: Any) -> tuple:
+        obs, info = unseeded(self.env.reset, **options)
+        return finite(obs), info
 
     def step(self, action: Any) -> tuple:
-        space = self.space
-        if self.first is not None:
-            action = int(action) + self.first
-        else:
-            action = action.reshape(space.shape)
-            if self.rescale:
-                action = self.centre + self.radius * action
-            if space.dtype.kind != "f":
-                action = action.round()
-            action = np.asarray(np.minimum(np.maximum(action, space.low), space.high), space.dtype)
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward, terminated, truncated, info = unseeded(self.env.step, action)
         if type(reward) is not float:
             reward = np.asarray(reward, float).item()  # some envs give an array of one
-        return np.array(obs, self.obs_dtype), reward, bool(terminated), bool(truncated), info
+        return finite(obs, reward), reward, terminated, truncated, info
+
+    def row(self, info: dict) -> dict:
+        """The episode so far, and each number in its last info."""
+        info.pop("own", None)  # the recorder refuses a dict that it has written to, and some envs reuse theirs
+        row = {}
+        for key, x in ({"is_success": info.get("success")} | info).items():
+            with contextlib.suppress(Exception):
+                row[f"info/{key}"] = float(x)
+        row["charts/episodic_return"] = np.asarray(self.get_wrapper_attr("episode_returns")).item()
+        return row | {"charts/episodic_length": self.get_wrapper_attr("episode_lengths")}
+
+    def restart(self, info: dict) -> tuple:
+        """Reset after an end. Returns the observation, and the episode's row unless only a life was lost."""
+        row = self.row(info)
+        obs, _ = self.reset()
+        return obs, row if self.get_wrapper_attr("episode_lengths") < row["charts/episodic_length"] else None
 
 
-def vectorize(make: Callable, args: Args) -> gym.vector.VectorEnv:
-    if args.async_envs:
-        envs: Any = _Workers(make, args)
-    else:
-        envs = gym.vector.SyncVectorEnv([make] * args.num_envs, autoreset_mode="SameStep")
-    if "NormalizeObservation" in envs.call("__str__")[0]:
-        _say("NormalizeObservation's statistics won't be saved. Use PPO's --norm-obs, or buffers in the Agent.")
-    return envs
+def finite(obs: Any, reward: float = 0) -> np.ndarray:
+    obs = np.array(obs, np.float32)  # a copy, as some envs reuse their array
+    if not math.isfinite(sum(obs.tolist(), reward)):
+        raise UserError("A reward or observation is NaN or infinite. Fix the env, or lower the learning rate.")
+    return obs
 
 
-class _Workers(gym.vector.AsyncVectorEnv):
-    """Each env in a process from a fresh server: a fork of this one would inherit its threads' locks."""
-
-    def __init__(self, make: Callable, args: Args) -> None:
-        self.processes: list = []
-        if "forkserver" not in multiprocessing.get_all_start_methods():
-            raise UserError("--async-envs needs Linux or macOS. Drop it.")
-        specs: list = [copy.copy(spec) for name, spec in gym.registry.items() if name.startswith(args.env_id)]
-        for spec in specs:  # the workers don't run the main program, so what it has registered travels by value
-            if isinstance(spec.entry_point, str):
-                spec.entry_point = gym.envs.registration.load_env_creator(spec.entry_point)
-        starts = [functools.partial(_start_worker, make, args, specs, os.getpid(), i) for i in range(args.num_envs)]
-        multiprocessing.set_forkserver_preload(["torch", "gymnasium"])
-        cloudpickle.register_pickle_by_value(sys.modules[__name__])
-        with mock.patch.multiple(sys.modules["__main__"], create=True, __spec__=None, __file__=None), self._watched():
-            super().__init__(starts, context="forkserver", autoreset_mode="SameStep")
-        self.error_queue.get = functools.partial(self.error_queue.get, timeout=5)  # type: ignore[method-assign]
-
-    def step(self, actions: Any) -> Any:
-        with self._watched():
-            return super().step(actions)
-
-    @contextlib.contextmanager
-    def _watched(self) -> Iterator:
-        try:
-            yield
-        except (EOFError, ConnectionError) as error:
-            self.close()
-            raise UserError("An env's process died. Its error is above, or shows with --no-async-envs.") from error
-
-    def close_extras(self, *_: Any, **__: Any) -> None:
-        """Asks the workers to close, then kills what is left of them and of their children."""
-        for pipe in getattr(self, "parent_pipes", []):
-            with contextlib.suppress(OSError, AttributeError):  # a dead worker's pipe is broken, or None
-                pipe.send(("close", None))
-        deadline = time.time() + 3
-        for worker in self.processes:
-            worker.join(max(deadline - time.time(), 0))
-            with contextlib.suppress(OSError):
-                os.killpg(worker.pid, signal.SIGKILL)
-            worker.kill()
-
-
-def _start_worker(make: Callable, args: Args, specs: list, parent: int, index: int) -> gym.Env:
-    if os.getpid() == parent:  # the vector env makes one here, to read its spaces
-        return make()
-    os.setsid()  # out of reach of the terminal's signals, so that the envs live while the run saves
-    signal.signal(signal.SIGTERM, lambda *_: None)  # and of a scheduler's
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    multiprocessing.current_process().daemon = False  # so the env may start processes, in the usual way
-    multiprocessing.set_start_method(None, force=True)
-    torch.set_num_threads(args.num_threads)
-    threadpoolctl.threadpool_limits(args.num_threads)
-    gym.registry.update({spec.id: spec for spec in specs})
-    seed_everything(_mix(args.seed, index))
-    return _SeedGlobals(make())
-
-
-class _SeedGlobals(gym.Wrapper):
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        if seed is not None:
-            seed_everything(_mix(seed))
-        return self.env.reset(seed=seed, options=options)
-
-
-class Envs:
-    """Steps N envs, counts their steps, and reports each finished episode."""
-
-    def __init__(self, args: Args, log: Callable) -> None:
-        self.vector = _unseeding(make_envs)(args)
-        self.log = log
-        self.count = 0
-        self.obs_space: Any = self.vector.single_observation_space
-        self.action_space = self.vector.single_action_space
-        self.discrete = isinstance(self.action_space, gym.spaces.Discrete)
-        self.lean = self.vector.envs if args.lean_envs and isinstance(self.vector, gym.vector.SyncVectorEnv) else []
-        if not self.lean and self.vector.metadata.get("autoreset_mode") == gym.vector.AutoresetMode.NEXT_STEP:
-            raise UserError("This vector env resets on the next step. Use ppo_vector.py or sac_vector.py.")
-        for env in getattr(self.vector, "envs", []):
-            env.reset = _unseeding(env.reset)
-        self.recorded = hasattr(self.vector, "call") and self.vector.call("has_wrapper_attr", "episode_lengths")[0]
-        self.returns = [0.0] * args.num_envs
-        self.lengths = [0] * args.num_envs
-        self.recent: deque = deque(maxlen=20)  # returns
-        self.successes: deque = deque(maxlen=100)
-        self.judged = False  # whether any episode has said if it succeeded
-        self.info: dict = {}  # the vector env's; empty under --lean-envs
-
-    def step(self, action: np.ndarray) -> tuple:
-        """Returns next_obs, reward, terminated, truncated, and the observation to act on, which follows any reset."""
-        if not self.discrete and math.isnan(np.vdot(action, action)):  # faster than isnan().any()
-            raise self.not_finite("action", action)
-        if self.lean:  # SPEED: the vector env spends longer on batching and infos than a simple env does on its step
-            *fields, infos = zip(*[env.step(action[i]) for i, env in enumerate(self.lean)])
-            obs, reward, terminated, truncated = map(np.array, fields)
-        else:
-            obs, reward, terminated, truncated, self.info = self.vector.step(action)
-        next_obs = obs.copy()
-        self.count += len(obs)
-        for i, r in enumerate(reward.tolist()):
-            self.returns[i] += r
-            self.lengths[i] += 1
-            if not math.isfinite(r):
-                raise self.not_finite("reward", action)
-            if terminated[i] or truncated[i]:
-                if self.lean:
-                    info = dict(infos[i])  # the reset may reuse it
-                    obs[i], _ = self.lean[i].reset()
-                    self._log_episode(i, info)
-                else:
-                    self._log_episode(i, _info_of(i, self.info.get("final_info", {})))
-                    next_obs[i] = self.info["final_obs"][i]
-        if not math.isfinite(np.vdot(obs, next_obs)):  # a NaN in either shows
-            raise self.not_finite("observation", action)
-        return next_obs, reward, terminated, truncated, obs
-
-    def _log_episode(self, i: int, info: dict) -> None:
-        if "episode" not in info and self.recorded and self.vector.get_attr("episode_lengths")[i]:
-            return  # the env's own recorder is still counting after the reset: only a life was lost
-        row = _episode_row(self.returns[i], self.lengths[i], info)
-        self.returns[i] = 0.0
-        self.lengths[i] = 0
-        self.recent.append(row["charts/episodic_return"])
-        self.successes.append(row.get("info/is_success", 0))  # an episode that doesn't say has failed
-        self.judged |= "info/is_success" in row
-        if self.judged:
-            row["charts/success_rate"] = np.mean(self.successes)
-        self.log(row)
-
-    def not_finite(self, what: str, action: np.ndarray) -> UserError:
-        if not np.isfinite(action).all():
-            return UserError(f"Training diverged: NaN in the action at step {self.count}. Lower the learning rate.")
-        return UserError(f"The env gave a NaN or infinite {what} at step {self.count}. Fix it, then --resume.")
-
-
-def _info_of(i: int, infos: dict) -> dict:
-    """One env's part of a vector env's info, where the mask _key says which envs gave key."""
-    given = {key: x for key, x in infos.items() if f"_{key}" in infos and infos[f"_{key}"][i]}
-    return {key: _info_of(i, x) if isinstance(x, dict) else x[i] for key, x in given.items()}
-
-
-def _episode_row(total: float, length: int, info: dict) -> dict:
-    """An episode's return and length, and each finite number in its last info."""
-    inner = info.get("episode")
-    if isinstance(inner, dict) and {"r", "l"} <= inner.keys():  # recorded before any reward wrapper
-        total = np.asarray(inner["r"]).item()
-        length = np.asarray(inner["l"]).item()
-    row = {"charts/episodic_return": total, "charts/episodic_length": length}
-    for key, x in ({"is_success": info.get("success")} | info).items():
-        if isinstance(x, np.ndarray | np.generic | Tensor) and math.prod(x.shape) == 1:
-            x = x.item()
-        if isinstance(x, int | float) and math.isfinite(x):
-            row[f"info/{key}"] = float(x)
-    return row
-
-
-def evaluate(agent: Agent, args: Args, video: Path | None = None) -> list[float]:
-    """Greedy returns on a new env with fixed seeds. Training's random state is left as it was."""
-    return [row["charts/episodic_return"] for row in _play(agent, args, video)]
-
-
-def _play(agent: Agent, args: Args, video: Path | None) -> list[dict]:
-    rows = []
-    with contextlib.ExitStack() as stack:
-        stack.callback(set_random_state, random_state(args.device), args.device)
-        for module in agent.modules():
-            stack.callback(setattr, module, "training", module.training)
-        seed_everything(0)
-        env = stack.enter_context(_Film(args, video) if video else make_env(args))
-        agent.eval()
+def play(agent: Agent, args: Args, _training_env: object) -> Iterator[dict]:
+    """The rows of greedy episodes, on an env of their own."""
+    with Episodes(make_env(args)) as env:
         for episode in range(args.eval_episodes):
-            policy = agent.greedy()
-            obs, _ = env.reset(seed=1_000_000 + episode)
-            rewards: list[float] = []
-            over = False
-            while not over:
-                obs, reward, terminated, truncated, info = env.step(policy(obs[None])[0])
-                rewards.append(float(reward))
-                over = terminated or truncated
-                if over and "episode" not in info and env.has_wrapper_attr("episode_lengths"):
-                    obs, _ = env.reset()
-                    over = not env.get_wrapper_attr("episode_lengths")  # or only a life was lost
-                over |= len(rewards) == args.eval_max_steps
-            rows.append(_episode_row(sum(rewards), len(rewards), info))
-    return rows
+            obs, info = env.reset(seed=1_000_000 + episode)
+            row = None
+            state = torch.zeros(1, 2, args.lstm_size, device=args.device)
+            for _ in range(args.eval_max_steps):
+                x = torch.as_tensor(agent.obs_norm.scale(obs[None]), device=args.device)
+                state = agent.memory.step(x, state)
+                action = agent.greedy(state[:, 0])
+                obs, _, terminated, truncated, info = env.step(action.numpy(force=True)[0])
+                if terminated or truncated:
+                    obs, row = env.restart(info)
+                    state.zero_()
+                if row:
+                    break
+            yield row or env.row(info)
 
 
-class _Film(gym.Wrapper):
-    """Streams the first episode to a file, frame by frame."""
+# -------- Below is the run: its set-up, its folder and the command line. It is the same in every script. --------
 
-    def __init__(self, args: Args, folder: Path) -> None:
-        import imageio
-
-        super().__init__(make_env(args, render_mode="rgb_array"))
-        folder.mkdir(parents=True, exist_ok=True)
-        fps = self.metadata.get("render_fps", 30)
-        self.writer = imageio.get_writer(folder.resolve() / "rl-video-episode-0.mp4", fps=fps, macro_block_size=2)
-        self.episodes = 0
-
-    def reset(self, **kwargs: Any) -> Any:
-        self.episodes += 1
-        return self.shoot(self.env.reset(**kwargs))
-
-    def step(self, action: Any) -> Any:
-        return self.shoot(self.env.step(action))
-
-    def shoot(self, outcome: Any) -> Any:
-        if self.episodes == 1:
-            self.writer.append_data(np.asarray(self.env.render()))
-        return outcome
-
-    def close(self) -> None:
-        self.writer.close()
-        self.env.close()
+FILE = Path(globals().get("__file__", "notebook"))
+SOURCE = FILE.read_bytes() if FILE.is_file() else b""  # now, as the file may be edited during a run
+PER_LAUNCH = f"{TOOLS['switches']} baseline device num_threads run_dir resume".split()  # a resume doesn't recall these
+MAY_CHANGE = "total_timesteps|async_envs|track|exp_name|modules|init_from|eval_.*|wandb_.*|.*_every"  # in a resume
 
 
-def _try_evaluation(args: Args) -> None:
-    """Fail now, not after hours."""
-    if args.capture_video:
-        mend = "Run pip install 'imageio[ffmpeg]' pygame-ce. Headless MuJoCo also needs MUJOCO_GL=egl."
-        with explain("Can't film", mend), tempfile.TemporaryDirectory() as folder, _Film(args, Path(folder)) as env:
-            env.reset(seed=0)
-    if args.eval_every and args.eval_episodes:
-        with make_env(args):
-            try:
-                make_env(args).close()
-            except UserError as error:
-                raise UserError("This env can't be open twice. Drop --eval-every: the end is evaluated.") from error
+def set_up(args: Args) -> None:
+    """Check that this machine can do the run, and tune the process for it."""
+    with explain(f"Can't use --device {args.device}", "Use --device cpu."):
+        device = torch.zeros(1, device=args.device).device
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # streams and graphs belong to the current device
+    if args.cudagraphs:
+        with explain("--cudagraphs needs a CUDA GPU", "Add --device cuda."):
+            torch.cuda.Stream(device)
+    if args.compile and not shutil.which(os.getenv("CXX", "g++")):
+        raise UserError("--compile needs a C++ compiler. Install g++ and Python's headers, or set CXX.")
+    if args.compile or args.cudagraphs:
+        gc.set_threshold(200_000)  # tracing makes millions of objects, and few are garbage
+        torch.compiler.reset()  # earlier runs in this process would count as recompiles
+    torch.set_num_threads(args.num_threads)
+    np.empty(30_000_000, np.uint8)  # once glibc has freed a block this big, it keeps smaller ones for reuse
+    sys.path.append("")  # --env-id may name a module in the current folder
+    seed_all(args.seed)
 
 
-# -------- The run, then its signals, its log and its folder. --------
+def seed_all(*entropy: int) -> int:
+    """Seed the global generators with a hash of these numbers. Returns another such hash."""
+    seed, other = np.random.SeedSequence(entropy).generate_state(2).tolist()
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+    return other // 4  # some simulators take only 31 bits, and add an env's index
+
+
+def unseeded(method: Callable, *inputs: object, **options: object) -> Any:
+    """Call an env's method. If that seeds torch, our noise would repeat, so seed it anew."""
+    seed = torch.default_generator.initial_seed()
+    out = method(*inputs, **options)
+    if torch.default_generator.initial_seed() != seed:
+        seed_all(seed)
+    return out
 
 
 class Run(contextlib.ExitStack):
-    """Counts a run's steps, and logs, evaluates and saves on the way. However its `with` block ends, it saves."""
+    """The run's folder, its progress line, its evaluations, and wandb under --track."""
 
-    FORMAT = 2
+    step = 0  # env steps that the weights have seen
+    updates = 0  # for the training loop to count
+    signal = 0  # the number of one that has asked the run to stop
+    unwritten = b""  # rows that wait for disk space
+    wandb: Any = None
 
-    def __init__(self, args: Args) -> None:
-        super().__init__()
+    def start(self, args: Args, env: Any, **parts: Any) -> None:
+        """Every ten minutes, and however the `with` block ends, it saves `parts`: all that has a state_dict()."""
         self.args = args
+        self.env = env
+        self.agent = parts["agent"]
+        # The agent's own state_dict() leaves out what is no nn.Module, such as torch.optim's optimizers.
+        self.parts = parts | {name: x for name, x in vars(self.agent).items() if hasattr(x, "state_dict")}
         self.began = time.time()
-        self.updates = 0
-        self.saved_step = 0
-        self.stats: dict = {}
-        self.wandb: Any = None
-        self.signals = _Signals()
-        self.group = re.sub(r"[^\w.+-]", "_", f"{args.env_id}__{args.exp_name}-{mode(args)}")
-        self.name = f"{self.group}__{args.seed}__{int(self.began * 1000)}"
-        self.dir = Path(args.run_dir or f"runs/{self.name}")
-        prepare_machine(args)
-        _try_evaluation(args)
-        seed_everything(args.seed)
-        self.envs = Envs(args, self.log)
-        self.callback(self.envs.vector.close)
-
-    def start(self, **parts: Any) -> np.ndarray:
-        """Open the run folder, restore `parts` if it holds a checkpoint, and return the first observations."""
-        args = self.args
-        envs = self.envs
-        optimizers = {name: x for name, x in vars(parts["agent"]).items() if isinstance(x, torch.optim.Optimizer)}
-        self.parts: dict = parts | optimizers  # the agent's state_dict() lacks those
-        config = _as_json(dataclasses.asdict(args)) | envs.vector.metadata.get("spaces", {})
-        resumes = (self.dir / "checkpoint.pt").exists()
+        self.episodes: list[dict] = []  # the rows of the last 100
+        self.kept: dict = {}  # numbers and tensors of yours that a resume should find again
+        require_owned(self.agent)
         if args.onednn:
-            self.enter_context(onednn_matmuls(args.device))
-        if args.init_from and not resumes:
-            _init_from(Path(args.init_from), parts, config)
-        with explain(f"Can't use {self.dir}", "Choose a --run-dir that is writable and not in use."):
-            self.dir.mkdir(parents=True, exist_ok=True)
+            use_onednn(self)
+
+        label = args.exp_name or FILE.stem
+        self.config = json.loads(json.dumps(vars(args) | env.spaces | {"exp_name": label, "format": 3}, default=str))
+        name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{label}__{args.seed}__{self.began}")
+        self.dir = self.agent.run_dir = Path(args.run_dir or f"runs/{name}")
+        with explain(f"Can't use {self.dir}", "Is another run using it, or is the disk full?"):
             self.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
-        old = _earlier_config(self.dir, args, config)
-        if resumes:
-            self.load()
-        fresh = envs.count == 0 and args.num_envs <= 1000  # env i gets seed + i, so each --seed owns 1,000
-        obs, _ = envs.vector.reset(seed=1000 * args.seed % 2**31 if fresh else _mix(args.seed, envs.count))
-        if not np.isfinite(obs).all():
-            raise envs.not_finite("observation", np.zeros(1))
-        self.evaluated_step = _trim_log(self.dir, self.saved_step, old.get("total_timesteps", math.inf))
+            self.file = self.enter_context((self.dir / "metrics.jsonl").open("a+b", buffering=0))
+        if (self.dir / "config.json").exists():
+            self.restore()
+        elif args.init_from:
+            self.init_from(Path(args.init_from))
+        self.seed = seed_all(args.seed, self.step)  # for the envs
+        self.last = (self.step, time.time())  # of the last progress line
+        say(f"{self.dir}: from step {self.step}")
+        if self.step >= args.total_timesteps:
+            return  # a finished run stays as it is
 
-        modules = _sibling_modules()
-        for name, checksum in old.get("modules", {}).items():
-            if modules.get(name, checksum) != checksum and name not in ("__main__", "__mp_main__", __name__):
-                _say(f"warning: the module {name} has changed since this run began.")
-        config |= {
-            "mode": mode(args),
-            "run_name": old.get("run_name", self.name),
-            "wandb_id": old.get("wandb_id"),
-            "env_kwargs_typed": repr(args.env_kwargs),
-            "modules": modules | old.get("modules", {}),  # an edit stays on record
-        }
-        config |= {f"{m.__name__}_version": str(m.__version__) for m in (torch, gym, np)}
-        trains = envs.count < args.total_timesteps  # a run that trains nothing rewrites nothing
-        if args.track and (trains or self.evaluated_step < envs.count):
-            self.track(config if trains else config | old)
-        if trains:
-            _write_record(self.dir, config, self.saved_step)
-        if self.wandb and SOURCE:
-            self.wandb.save(self.dir / "script.py", self.dir, glob=False)
-        self.file = self.enter_context((self.dir / "metrics.jsonl").open("ab", buffering=0))
-        self.signals.catch(self)
-        self.push(self._save_and_stop)
-        print(f"{self.dir}: {mode(args)} on {args.device}, from step {envs.count}", flush=True)
-        return obs
+        if args.track:
+            self.track(label, name)
+        self.checkpoint()  # before config.json, so that every folder with one can be resumed
+        script = self.dir / "script.py"
+        if script.exists() and script.read_bytes() != SOURCE:
+            script.replace(self.dir / f"script-until-{self.step}.py")
+        write_whole(script, Path.write_bytes, SOURCE)
+        self.config["modules"] = checksums() | self.config.get("modules", {})  # an edit stays on record
+        write_whole(self.dir / "config.json", Path.write_text, json.dumps(self.config, indent=1))
+        if self.wandb:
+            self.wandb.save(script, self.dir, glob=False)
+        for number in signal.valid_signals() & {1, 2, 15}:  # SIGHUP, SIGINT and SIGTERM
+            with contextlib.suppress(ValueError):  # only the main thread may handle one
+                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                    self.callback(signal.signal, number, signal.signal(number, self.stop))
+        self.callback(self.checkpoint)
+        self.push(lambda error, *_: None if error else self.evaluate())
 
-    def _save_and_stop(self, kind: Any, error: Any, traceback: Any) -> None:
-        try:
-            with self.signals.held():
-                if self.envs.count > self.saved_step:
-                    self.save()
-        except UserError as refusal:
-            if error is None:
-                raise
-            _say(f"Not saved, so any earlier checkpoint stays. {str(refusal).splitlines()[0]}")
-        if self.saved_step and (error or self.signals.number):
-            _say(f"Saved at step {self.saved_step}. Continue with --run-dir {shlex.quote(str(self.dir))} --resume")
-        self.signals.obey()  # it may have killed the compiler or the output's reader, whose errors are then no news
-        if self.args.compile and isinstance(error, torch._dynamo.exc.BackendCompilerFailed):
-            cause = re.search(".*error:.*", str(error))  # the C++ compiler's, amid its command lines
-            mend = "Check the compiler, and keep Python and TORCHINDUCTOR_CACHE_DIR on usable paths without spaces."
-            with explain("Compiling failed", mend):
-                raise RuntimeError(cause[0] if cause else error)
+    def stop(self, number: int, _frame: object) -> None:
+        """The first signal lets the step finish."""
+        if self.signal:
+            sys.exit(128 + number)
+        self.signal = number
 
-    def track(self, config: dict) -> None:
-        """Join the caller's wandb run, or start or continue our own, in a group with this setting's other seeds."""
-        args = self.args
-        setting = [config.get(name) for name in [*hyperparameters(args), "total_timesteps"] if name != "seed"]
-        group = os.getenv("WANDB_RUN_GROUP", f"{self.group}__{zlib.crc32(repr(setting).encode() + SOURCE):x}")
-        with explain("wandb can't start", "Run wandb login, or set WANDB_MODE=offline."):
-            import wandb
+    def track(self, label: str, name: str) -> None:
+        """Join the caller's wandb run, or start one in a group with this setting's other seeds."""
+        import wandb
 
-            callers = wandb.run
-            self.wandb = callers or wandb.init(
-                project=args.wandb_project_name,
-                entity=args.wandb_entity,
-                group=args.wandb_group or group,
-                name=os.getenv("WANDB_NAME", config["run_name"]),
-                id=config["wandb_id"],
-                resume="allow",
-                dir=self.dir,
-            )
-        if not callers:  # 255 is what wandb itself reports for a run that Ctrl-C has stopped
-            self.push(lambda _, error, __: self.wandb.finish(255 if self.signals.number else int(error is not None)))
-        config["wandb_id"] = self.wandb.id
-        config["wandb_run"] = self.wandb.project, self.wandb.group, self.wandb.name
-        self.wandb.config.update(config, allow_val_change=True)
+        self.wandb = wandb.run
+        if not self.wandb:
+            setting = zlib.crc32(repr(self.config | {"seed": 0, "run_dir": "", "resume": False}).encode() + SOURCE)
+            project = self.args.wandb_project_name or os.getenv("WANDB_PROJECT", "briskrl")
+            group = os.getenv("WANDB_RUN_GROUP", f"{self.args.env_id}__{label}__{setting:x}")
+            project, group, name = self.config.get("wandb_run", (project, group, os.getenv("WANDB_NAME", name)))
+            with explain("wandb can't start", "Run wandb login, or set WANDB_MODE=offline."):
+                self.wandb = wandb.init(
+                    project=project,
+                    entity=self.args.wandb_entity,
+                    group=group,
+                    name=name,
+                    id=self.config.get("wandb_id"),
+                    resume="allow",
+                    dir=self.dir,
+                )
+            self.push(lambda _, error, __: self.wandb.finish(int(error is not None)))
+        self.config.update(wandb_id=self.wandb.id, wandb_run=[self.wandb.project, self.wandb.group, self.wandb.name])
+        self.wandb.config.update(self.config, allow_val_change=True)
         self.wandb.define_metric("*", step_metric="global_step")  # wandb's own step can't go back after a resume
 
-    def steps(self) -> Iterator[int]:
-        """Yields the env step count until training is over. Logs, evaluates and saves between iterations."""
-        args = self.args
-        envs = self.envs
-        bar = self.enter_context(tqdm(total=args.total_timesteps, initial=envs.count, unit=" steps", disable=None))
-        self.last_report = (envs.count, time.time())
-        chores: list = [
-            (100, lambda: bar.update(envs.count - bar.n)),
-            (args.log_every, lambda: self.report(bar)),
-            (args.eval_every, self.evaluate),
-            (args.save_every, self.save),
-        ]
-        due = 0  # no chore falls before this step
-        while (step := envs.count) < args.total_timesteps:
-            self.signals.obey()
-            yield step
-            if due <= envs.count < args.total_timesteps:
-                for every, chore in chores:
-                    if every and envs.count // every > step // every:
-                        chore()
-                due = min((envs.count // every + 1) * every for every, _ in chores if every)
-        if envs.count > self.saved_step:
-            self.report(bar)
-            self.save()
-        if self.evaluated_step < envs.count and not self.signals.number:
-            envs.vector.close()  # some simulators allow one open instance
-            self.evaluate()
-
-    def log(self, row: dict) -> None:
-        row = {"global_step": self.envs.count, "charts/wall_time": round(time.time() - self.began, 3)} | row
-        line = json.dumps(row).encode() + b"\n"
-        with explain("Can't write the log", "Free some disk space, then --resume."):
-            written = self.file.write(line)  # one unbuffered write, so a kill can't tear a row
-            if written < len(line):
-                self.file.truncate(self.file.tell() - written)
-                raise OSError("the disk is full")
+    def write(self, step: int, row: dict) -> None:
+        """Add one row to metrics.jsonl. A tensor becomes a number, or a list."""
+        row = {"global_step": step, "charts/wall_time": time.time() - self.began} | row
+        line = json.dumps(row, default=lambda x: x.squeeze().tolist())
+        self.unwritten += f"{line}\n".encode()
+        with contextlib.suppress(OSError):
+            self.unwritten = self.unwritten[self.file.write(self.unwritten) :]
         if self.wandb:
-            self.wandb.log(row)
+            self.wandb.log(json.loads(line))
 
-    def checked_stats(self, *tensors: Tensor) -> dict:
-        """`stats` as numbers, or lists for vectors. Stops the run on a NaN in them or in `tensors`."""
-        stats = {}
-        for name, value in self.stats.items():
-            key = name if "/" in name else f"losses/{name}"
-            stats[key] = value.squeeze().tolist() if hasattr(value, "squeeze") else value
-        if not all(np.isfinite(x).all() for x in stats.values()) or any(x.isnan().any() for x in tensors):
-            raise UserError(f"Training diverged: NaN in the loss or weights by step {self.envs.count}. Lower the rate.")
-        return stats
+    def log_episode(self, step: int, row: dict | None) -> None:
+        if row:
+            self.episodes = [*self.episodes[-99:], row]
+            self.write(step, row | success_rate(self.episodes, "charts"))
 
-    def report(self, bar: tqdm) -> None:
-        step = self.envs.count
-        last_step, last_time = self.last_report
-        sps = (step - last_step) / max(time.time() - last_time, 1e-9)
-        self.log(self.checked_stats() | {"charts/SPS": sps})
-        self.last_report = (step, time.time())
-        text = f"return {np.mean(self.envs.recent):.1f}" if self.envs.recent else "no episode yet"
-        if bar.disable:
-            left = tqdm.format_interval(max(self.args.total_timesteps - step, 0) / sps)
-            print(f"step {step}/{self.args.total_timesteps}  {sps:.0f} steps/s  {text}  {left} left", flush=True)
-        else:
-            bar.n = step
-            bar.set_postfix_str(text)
+    def record(self, step: int, stats: dict) -> None:
+        """Do whatever is due, now that the weights have seen `step` env steps."""
+        args = self.args
+        taken = step - self.step
+        self.step = step
+        last = step >= args.total_timesteps
+        if last or (args.log_every and step % args.log_every < taken):
+            self.report(stats)
+        if args.eval_every and step % args.eval_every < taken and not last:
+            self.evaluate()
+        try:
+            if args.save_every and step % args.save_every < taken:
+                self.save(f"snapshots/{step}.pt")
+            if time.time() > self.saved_at + 600:
+                self.checkpoint()
+        except UserError as error:
+            say(f"Training goes on, and will try again. {error}")
+        if self.signal:
+            sys.exit(128 + self.signal)
+
+    def report(self, stats: dict) -> None:
+        if not all(torch.as_tensor(x).isfinite().all() for name, x in stats.items() if "loss" in name):
+            raise UserError(f"The loss is NaN or infinite by step {self.step}. Lower the learning rate.")
+        last_step, last_time = self.last
+        sps = (self.step - last_step) / (time.time() - last_time)
+        self.last = (self.step, time.time())
+        self.write(self.step, stats | {"charts/SPS": sps})
+        recent = np.mean([row["charts/episodic_return"] for row in self.episodes[-20:]] or math.nan)
+        self.agent.recent_return = recent
+        left = max(self.args.total_timesteps - self.step, 0) / sps
+        say(f"step {self.step}  {sps:.0f} steps/s  return {recent:.1f}  {left:.0f} s left")
 
     def evaluate(self) -> None:
+        """Greedy episodes, which leave the agent and the generators as they were."""
         if not self.args.eval_episodes:
             return
-        video = self.dir / f"videos/step-{self.envs.count}" if self.args.capture_video else None
-        rows = _play(self.parts["agent"], self.args, video)
+        kind = torch.device(self.args.device).type
+        forked = torch.random.fork_rng([] if kind == "cpu" else [self.args.device], device_type=kind)
+        with contextlib.ExitStack() as stack, forked, torch.no_grad():
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
+            for module in self.agent.modules():
+                stack.callback(setattr, module, "training", module.training)
+            seed_all(0)
+            rows = list(play(self.agent.eval(), self.args, self.env))
         returns = [row["charts/episodic_return"] for row in rows]
-        for value in returns:
-            self.log({"eval/episodic_return": value})
+        for value in returns[: self.args.eval_episodes]:
+            self.write(self.step, {"eval/episodic_return": value})
         summary = {"eval/return_mean": np.mean(returns), "eval/return_std": np.std(returns)}
-        for key in sorted({key for row in rows for key in row if key.startswith("info/")}):
+        for key in {key for row in rows for key in row if key.startswith("info/")}:
             summary[f"eval/{key}"] = np.mean([row[key] for row in rows if key in row])
-        if "eval/info/is_success" in summary:  # an episode that doesn't say has failed
-            summary["eval/success_rate"] = np.mean([row.get("info/is_success", 0) for row in rows])
-        self.log(summary)
-        tqdm.write(f"step {self.envs.count}: greedy return {np.mean(returns):.1f} +/- {np.std(returns):.1f}")
-        if video and self.wandb:
-            import wandb
+        self.write(self.step, summary | success_rate(rows, "eval"))
+        say(f"step {self.step}: greedy return {np.mean(returns):.1f}")
 
-            clip = wandb.Video(f"{video}/rl-video-episode-0.mp4", format="mp4")
-            self.wandb.log({"global_step": self.envs.count, "eval/video": clip})
+    def save(self, name: str, without: str = "replay") -> None:
+        if any(p.isnan().any() for p in self.agent.parameters()):
+            raise UserError(f"The weights are NaN by step {self.step}. Lower the learning rate.")
+        state = {key: part.state_dict() for key, part in self.parts.items() if key != without}
+        state["global_step"] = self.step
+        state["run"] = self.updates, self.kept, time.time() - self.began, self.file.tell()
+        write_whole(self.dir / name, lambda path, state: torch.save(state, path), state)
 
-    def save(self) -> None:
-        self.checked_stats(*self.parts["agent"].state_dict().values())  # never replace a good checkpoint with NaNs
-        with contextlib.suppress(OSError):  # a log that fails is no reason to lose the weights
-            os.fsync(self.file)
-        state = {name: part.state_dict() for name, part in self.parts.items()}
-        state |= {
-            "format": self.FORMAT,
-            "global_step": self.envs.count,
-            "updates": self.updates,
-            "wall_time": time.time() - self.began,
-            "log_bytes": self.file.seek(0, os.SEEK_END),
-            "random": random_state(self.args.device),
-        }
-        write_atomically(self.dir / "checkpoint.pt", lambda file: torch.save(state, file))
-        self.saved_step = self.envs.count
+    def checkpoint(self) -> None:
+        self.saved_at = time.time()
+        self.save("checkpoint.pt", without="")
+        self.save("weights.pt")
 
-    def load(self) -> int:
-        state = read_checkpoint(self.dir)
-        with explain("The checkpoint doesn't fit this script", f"Resume with {self.dir / 'script.py'}."):
+    def restore(self) -> None:
+        saved = read_config(self.dir)
+        if not self.args.resume:
+            raise UserError(f"{self.dir} already holds a run. Add --resume, or choose another --run-dir.")
+        if saved.get("format") != 3:
+            command = "python {0}/script.py --run-dir {0} --resume".format(shlex.quote(str(self.dir)))
+            raise UserError(f"An earlier script wrote this run. Use `{command}`, or `briskrl convert`.")
+        for name, value in saved.items():
+            if name not in PER_LAUNCH and not re.fullmatch(MAY_CHANGE, name) and value != self.config.get(name):
+                raise UserError(f"This run has {name} = {value}. Keep that, or start anew with --init-from.")
+        self.config = saved | self.config
+        with explain(f"Can't restore {self.dir}/checkpoint.pt", "Use the folder's script.py, or --init-from."):
+            state = torch.load(self.dir / "checkpoint.pt", "cpu")
             for name, part in self.parts.items():
                 part.load_state_dict(state[name])
-        self.envs.count = self.saved_step = state["global_step"]
-        self.updates = state["updates"]
-        self.began -= state["wall_time"]
-        set_random_state(state["random"], self.args.device)
-        if self.saved_step >= self.args.total_timesteps:
-            print(f"This run finished at step {self.envs.count}. Raise --total-timesteps to extend it.")
-        return state["log_bytes"]
+        self.step = state["global_step"]
+        self.updates, self.kept, seconds, logged = state["run"]
+        self.began -= seconds
+        self.file.seek(logged)
+        if late := self.file.read():  # rows from after the checkpoint, which will be redone
+            write_whole(self.dir / f"metrics-dropped-{time.time_ns()}.jsonl", Path.write_bytes, late)
+            self.file.truncate(self.file.seek(logged))
+
+    def init_from(self, folder: Path) -> None:
+        """Take a run's weights and normalisers, and none of its optimizers."""
+        saved = read_config(folder)
+        for name in saved.keys() & {"observation_space", "norm_obs", "rescale_actions", "actor_obs", "critic_obs"}:
+            if len({re.sub(r"Box\([^(]*", "", str(x.get(name))) for x in (saved, self.config)}) > 1:  # bounds may move
+                raise UserError(f"The weights in {folder} need {name} = {saved[name]}. Keep that.")
+        with explain(f"Can't start from {folder}", "Give a run of the same networks, or `briskrl convert` it."):
+            state = torch.load(folder / "weights.pt", "cpu")
+            fresh = {name: x for name, x in self.agent.state_dict().items() if "optimizer." in name}
+            self.agent.load_state_dict(state["agent"] | fresh)
+            for name in self.parts.keys() & {"obs_norm", "return_norm"}:
+                self.parts[name].load_state_dict(state[name])
 
 
-class _Signals:
-    """The first signal is only noted, so that the step can end. A second, or 5 seconds, stops the run at once."""
-
-    number = 0  # of the first signal
-    holding = False
-
-    def catch(self, run: contextlib.ExitStack) -> None:
-        """Until the run ends, handle SIGINT, SIGTERM, and any other signal that would kill it."""
-        others = "SIG(HUP|QUIT|USR.|ALRM|XCPU|VTALRM|PROF|PWR)"
-        fatal = [n for n in signal.Signals if re.match(others, n.name) and signal.getsignal(n) == signal.SIG_DFL]
-        self.timer = threading.Timer(5, lambda: os.kill(os.getpid(), self.number))  # for a step that hangs
-        with contextlib.suppress(ValueError):  # only the main thread may handle signals
-            for number in (signal.SIGINT, signal.SIGTERM, *fatal):
-                previous = signal.signal(number, self._note)
-                run.callback(signal.signal, number, previous)
-
-    def _note(self, number: int, frame: object) -> None:
-        if self.holding:
-            return
-        self.obey()
-        self.number = number
-        self.timer.start()
-        _say("Stopping: saving after this step, or in 5 seconds. Signal again to save and exit at once.")
-
-    def obey(self) -> None:
-        if self.number:
-            raise SystemExit(128 + self.number)
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator:
-        """No signal cuts the last save short."""
-        self.holding = True
-        self.timer.cancel()
-        yield
-        self.holding = False
+def success_rate(rows: list[dict], prefix: str) -> dict:
+    """Nothing, unless some episode has said if it succeeded. One that doesn't say has failed."""
+    said = [row["info/is_success"] for row in rows if "info/is_success" in row]
+    return {f"{prefix}/success_rate": sum(said) / len(rows)} if said else {}
 
 
-def _trim_log(folder: Path, saved_step: int, old_total: float) -> int:
-    """Sets aside torn rows, and those after the checkpoint, which will be redone. Returns the last evaluated step."""
-    path = folder / "metrics.jsonl"
-    text = path.read_bytes() if path.exists() else b""
-    kept = []
-    dropped = []
-    evaluated_step = -1
-    for line in text.splitlines():
-        step = math.nan
-        with contextlib.suppress(ValueError):
-            step = json.loads(line)["global_step"]
-        if step >= old_total and not saved_step:
-            raise UserError(f"{folder} has finished, and has no checkpoint. Choose another --run-dir.")
-        if step <= saved_step:
-            kept.append(line + b"\n")
-            if b'"eval/return_mean"' in line:
-                evaluated_step = int(step)
-        else:
-            dropped.append(line + b"\n")
-    if dropped:
-        with open(folder / "metrics-dropped.jsonl", "ab") as file:
-            file.writelines(dropped)
-    if b"".join(kept) != text:
-        write_atomically(path, lambda file: file.writelines(kept))
-    return evaluated_step
+def require_owned(agent: nn.Module) -> None:
+    """Layers in a plain list or dict are neither trained nor saved."""
+    owned = {*agent.modules(), *agent.parameters()}
+    for x in torch.utils._pytree.tree_leaves([vars(module) for module in agent.modules()]):
+        if isinstance(x, nn.Module | nn.Parameter) and x not in owned:
+            raise UserError(f"A {type(x).__name__} is in a plain list or dict. Use nn.ModuleList or nn.ParameterList.")
 
 
-def _earlier_config(folder: Path, args: Args, config: dict) -> dict:
-    """That of the run in the folder, if there is one. Refuses a run that `config` can't continue."""
-    if not args.resume and any((folder / name).exists() for name in ("config.json", "metrics.jsonl", "checkpoint.pt")):
-        raise UserError(f"{folder} already holds a run. Add --resume, or choose another --run-dir.")
-    old = read_config(folder)
-    saved = config | _as_json(old)
-    kept = [*hyperparameters(args), "action_space"]
-    changed = [f"{flag(name)} was {old.get(name)}" for name in kept if saved.get(name) != config.get(name)]
-    if changed:
-        raise UserError(f"Can't resume: {', '.join(changed)}. Keep the old values, or choose another --run-dir.")
-    _require_same_layout(saved, config)
-    return old
-
-
-def _require_same_layout(old: dict, new: dict) -> None:
-    """Weights fit only observations whose parts have the same names, order and shapes."""
-    now = new.get("observation_space", "")
-    before = old.get("observation_space", now)
-    bounds = r"Box\([^(]*"  # which don't matter
-    if re.sub(bounds, "", before) != re.sub(bounds, "", now):
-        raise UserError(f"The weights were trained on {before}, and the env gives {now}. Restore the env.")
-
-
-def _init_from(folder: Path, parts: dict, config: dict) -> None:
-    """Take the weights and normalisers of a run of either size."""
-
-    def bare(name: str) -> str:  # a mini nests its layers less deeply
-        return re.sub(r"\.net\b|actor\.(?=log_std)", "", name)
-
-    old = read_config(folder)
-    agent = parts["agent"]
-    own = agent.state_dict()
-    names = {bare(name): name for name in own}
-    fresh = tuple(f"{name}." for name, module in agent.named_modules() if isinstance(module, Optimizer))
-    if not (old.get("autotune") and config.get("autotune")):
-        fresh += ("log_alpha",)
-    with explain(f"The weights of {old.get('exp_name')} in {folder} don't fit", "Use its script and --hidden-sizes."):
-        mini = folder / "weights.pt"
-        state = torch.load(mini, "cpu") if mini.exists() else read_checkpoint(folder)
-        weights = {names.get(bare(name), name): x for name, x in state["agent"].items()}
-        agent.load_state_dict(weights | {name: x for name, x in own.items() if name.startswith(fresh)})
-        for name in parts.keys() & {"obs_norm", "return_norm"}:
-            parts[name].load_state_dict(state[name])
-    _require_same_layout(old, config)
-    for name in ("norm_obs", "rescale_actions"):  # they say what the weights' inputs and outputs mean
-        if name in old and old[name] != config.get(name):
-            raise UserError(f"{folder} needs {flag(name)}={old[name]}. Add that flag.")
-
-
-def _write_record(folder: Path, config: dict, saved_step: int) -> None:
-    """The flags and the script. An earlier, different script is kept beside it."""
-    write_atomically(folder / "config.json", lambda file: file.write(json.dumps(config, indent=1).encode()))
-    script = folder / "script.py"
-    if SOURCE:
-        if saved_step and script.exists() and script.read_bytes() != SOURCE:
-            script.replace(folder / f"script-until-{saved_step}.py")
-        write_atomically(script, lambda file: file.write(SOURCE))
-
-
-def _sibling_modules() -> dict[str, int]:
-    """A checksum of each imported module that isn't installed, so that opening the run can notice an edit."""
-    checksums = {}
-    for name, module in sys.modules.copy().items():
-        file = str(getattr(module, "__file__", ""))
-        if not re.search(r"-packages|/python3\.", file) and os.path.isfile(file):
-            checksums[name] = zlib.crc32(Path(file).read_bytes())
-    return checksums
+def checksums() -> dict:
+    """Of each imported module that isn't installed, so that opening the run can notice an edit."""
+    files = {name: str(getattr(module, "__file__", "")) for name, module in sys.modules.copy().items()}
+    return {
+        name: zlib.crc32(Path(file).read_bytes())
+        for name, file in files.items()
+        if not re.search(r"-packages|/python3\.", file) and os.path.isfile(file)
+    }
 
 
 def read_config(folder: Path) -> dict:
-    path = folder / "config.json"
-    if not path.exists() and not (folder / "checkpoint.pt").exists():
-        return {}
-    with explain(f"Can't read {path}", "Restore it, or choose another --run-dir."):
-        config = json.loads(path.read_bytes())
-        typed = _literal(config.get("env_kwargs_typed", ""), None)  # JSON turns tuples to lists, and keys to text
-    return config | {"env_kwargs": typed} if typed and _as_json(typed) == config["env_kwargs"] else config
+    with explain(f"Can't read {folder}/config.json", "Give a run's folder."):
+        return json.loads((folder / "config.json").read_bytes())
 
 
-def read_checkpoint(folder: Path) -> dict:
-    path = folder / "checkpoint.pt"
-    with explain(f"Can't read {path}", "Restore it, or choose another folder."):
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch.load skips the checksums
-                raise ValueError("it is damaged")
-        state = torch.load(path, "cpu", weights_only=True, mmap=True)
-        if state["format"] > Run.FORMAT:
-            raise UserError(f"{folder} has checkpoint format {state['format']}. Open it with a newer script.")
-        _upgrade_format_1(None, state["agent"])
-        return state
-
-
-def _upgrade_format_1(agent: object, state: dict, *_: object) -> None:
-    """In place. Format 1 stacks the two critics' tensors, and has a pair of Adam moments for each tensor."""
-    moments = defaultdict(list)
-    for name in list(state):
-        if match := re.fullmatch(r"(.*optimizer\.[mv])\d+", name):
-            rows = 2 if name.startswith("critic_optimizer.") else 1
-            moments[match[1]].append(state.pop(name).reshape(rows, -1))
-        elif "critics.net.net." in name:
-            for i, x in enumerate(state.pop(name)):
-                state[name.replace("critics.net.", f"critics.{i}.")] = x
-    for name, parts in moments.items():
-        state[name] = torch.cat(parts, dim=1).flatten()
-
-
-def write_atomically(path: Path, write: Callable) -> None:
+def write_whole(path: Path, write: Callable, content: object) -> None:
+    """The file appears whole, or stays as it was."""
     partial = path.with_suffix(".partial")
     try:
-        with explain(f"Can't write {path}", "Free some disk space, then --resume."), open(partial, "wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file)
-        partial.replace(path)
+        with explain(f"Can't write {path}", "Free some disk space."):
+            path.parent.mkdir(exist_ok=True)
+            write(partial, content)
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:
-    """torch.empty, refused now if it can't fit: Linux would grant it, then kill the run as it fills."""
-    size = math.prod(shape) * dtype.itemsize
-    with explain(f"The buffer needs {size / 1e9:.1f} GB", "Lower --buffer-size (for PPO, --num-steps or --num-envs)."):
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
-        if device == "cpu" and size > memory:
-            raise MemoryError(f"this machine has {memory / 1e9:.1f} GB")
-        return torch.empty(shape, dtype=dtype, device=device)
+def say(text: str) -> None:
+    """print, for a run that a full disk shouldn't end."""
+    with contextlib.suppress(OSError):
+        try:
+            print(text, flush=True)
+        except BrokenPipeError:
+            sys.stdout = None  # or Python would try again as it exits
+            raise UserError("Stopped, as nothing reads the output any more.") from None
 
 
-def filled(tensor: Tensor, count: int) -> Tensor:
-    return torch.from_numpy(tensor[:count].cpu().numpy())  # torch.save would write a plain slice's whole storage
-
-
-def _mix(*numbers: int) -> int:
-    """A seed that shares no stream with its neighbours', with room above it for one seed an env."""
-    return 2**30 + int(np.random.SeedSequence([len(numbers), *numbers]).generate_state(1)[0]) % (2**30 - 2**20)
-
-
-def _unseeding(fn: Callable) -> Callable:
-    """fn, after which the global generators start anew if it has seeded them. Or runs would repeat."""
-    clean_calls = 0
-
-    def state() -> int:
-        return zlib.crc32(pickle.dumps([random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()]))
-
-    def call(*inputs: object, **options: object) -> object:
-        nonlocal clean_calls
-        if clean_calls == 2:  # looking takes longer than most resets
-            return fn(*inputs, **options)
-        before = state()
-        out = fn(*inputs, **options)
-        if state() == before:
-            clean_calls += 1
-        else:
-            seed_everything(before)
-        return out
-
-    return call
-
-
-def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-
-
-def random_state(device: str) -> dict:
-    kind = torch.device(device).type
-    module: Any = getattr(torch, kind, None)
-    generators = {"cpu": torch.get_rng_state()}
-    if hasattr(module, "get_rng_state"):
-        generators[kind] = module.get_rng_state(device)
-    numpy = tuple(np.asarray(x).tolist() for x in np.random.get_state())  # weights_only loads no array
-    return {"python": random.getstate(), "numpy": numpy, "torch": generators}
-
-
-def set_random_state(state: dict, device: str) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"]["cpu"])
-    kind = torch.device(device).type
-    if kind != "cpu" and kind in state["torch"]:
-        getattr(torch, kind).set_rng_state(state["torch"][kind], device)
-
-
-def prepare_machine(args: Args) -> None:
-    """Check that this machine can do the run, and set what holds for the whole process."""
-    with explain(f"Can't use --device {args.device}", "Use --device cpu, or install a torch built for that device."):
-        device = torch.zeros(1, device=args.device).device
-    if device.type == "cuda":
-        torch.cuda.set_device(device)  # streams and graphs belong to the current device
-        torch.backends.cudnn.allow_tf32 = False  # float32 convolutions, like the matmuls
-        if args.compile and not args.cudagraphs:
-            _say_once("Add --cudagraphs: a graph launches all of an update's kernels at once, which is faster.")
-    elif args.cudagraphs:
-        raise UserError("--cudagraphs needs a CUDA GPU. Add --device cuda, or drop --cudagraphs.")
-    if args.compile:
-        with explain("Can't compile", "Install g++ or set CXX, and keep TORCHINDUCTOR_CACHE_DIR writable."):
-            from torch._inductor import codecache, cpp_builder  # private; compiling would ask them later
-
-            cpp_builder.get_cpp_compiler()
-            tempfile.TemporaryFile(dir=codecache.cache_dir()).close()
-        if not Path(sysconfig.get_path("include"), "Python.h").exists():
-            raise UserError("--compile needs Python.h. Install Python's headers: python3-dev, or python3-devel.")
-    if args.compile or args.cudagraphs:
-        torch.compiler.reset()  # earlier runs in this process would count as recompiles
-    torch.set_num_threads(args.num_threads)
-    threadpoolctl.threadpool_limits(args.num_threads)  # NumPy's BLAS has threads of its own
-    if args.keep_heap and sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        libc.mallopt(-1, 256 << 20)  # SPEED: M_TRIM_THRESHOLD and M_MMAP_THRESHOLD. By default glibc returns an
-        libc.mallopt(-3, 32 << 20)  # update's temporaries to the kernel, and the next update faults them back in.
-
-
-# -------- Errors and the command line. --------
-
-
-class UserError(Exception):
-    """A cause and its mend, which the command line shows without a traceback."""
+class UserError(SystemExit, Exception):
+    """A cause and its mend. `except Exception` catches it, and uncaught it is just that one line."""
 
 
 @contextlib.contextmanager
@@ -1882,189 +1236,73 @@ def explain(problem: str, mend: str) -> Iterator:
     """Turn any error in the block into a UserError."""
     try:
         yield
-    except UserError:
-        raise
     except Exception as error:
-        raise UserError(f"{problem}: {' '.join(str(error).split())[:300] or repr(error)}\n{mend}") from error
+        raise UserError(f"{problem} ({' '.join(str(error).split())[:300]}). {mend}") from error
 
 
-def unsupported(space: gym.Space) -> UserError:
-    return UserError(
-        f"This script can't act in {space}. sac_fast.py and td3_fast.py take a Box, dqn_fast.py Discrete, and "
-        "ppo_fast.py either. Map any other to those with TransformAction. For a vector env, use ppo_vector.py."
-    )
-
-
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError):  # safe in a signal handler, and when the terminal or pipe has gone
-        os.write(2, f"{text}\n".encode())
-
-
-def _say_once(text: str) -> None:
-    if text not in _SAID and not multiprocessing.parent_process():
-        _SAID.add(text)
-        _say(text)
-
-
-def _literal(text: str, otherwise: Any) -> Any:
-    with contextlib.suppress(ValueError, SyntaxError):
-        return literal_eval(text)
-    return otherwise
-
-
-def _as_json(value: Any) -> Any:
-    return json.loads(json.dumps(value, default=repr, skipkeys=True))
-
-
-_SAID: set = set()
-SOURCE = _FILE.read_bytes() if _FILE.is_file() else b""  # now, as the file may be edited during a run
-ON_BY_DEFAULT = ("lerp", "batched_values", "fused_adam", "lean_envs", "keep_heap", "channels_last")
-_SWITCHES = (*ON_BY_DEFAULT, "onednn", "fuse_thin", "numpy_policy", "few_guards", "baseline", "compile", "cudagraphs")
-_RUN_FLAGS = """
-    device num_threads async_envs run_dir resume log_every save_every total_timesteps eval_every eval_episodes
-    eval_max_steps capture_video track exp_name wandb_project_name wandb_entity wandb_group
-"""
-_CLEANRL = {  # its flags that we lack: the value that we match, and what to write for the other
-    "cuda": ("False", "Write --device cuda for --cuda."),
-    "save_model": ("True", "Drop --no-save-model: a run always writes checkpoint.pt."),
-    "upload_model": ("False", "Drop --upload-model and --hf-entity, and upload the run folder yourself."),
-    "hf_entity": ("None", "Drop --upload-model and --hf-entity, and upload the run folder yourself."),
-    "torch_deterministic": ("False", "Drop --torch-deterministic: a seed fixes a run on a CPU."),
-}
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def hyperparameters(args: Args) -> list[str]:
-    """The fields that a resume must keep."""
-    return [name for name in args.__dataclass_fields__ if name not in (*_SWITCHES, *_RUN_FLAGS.split())]
-
-
-def switch_defaults(args: Args) -> dict[str, bool]:
-    defaults = {name: not args.baseline for name in ON_BY_DEFAULT if hasattr(args, name)}
-    compiled = args.compile and not args.baseline
-    defaults["onednn"] = _onednn_gains(args)
-    defaults["fuse_thin"] = defaults["few_guards"] = compiled
-    # Copying weights from a GPU pays if they are few, and serve several steps.
-    plain = vars(args).keys().isdisjoint(["num_critics", "frame_stack", "lstm_size"])
-    small = plain and max(args.hidden_sizes, default=0) <= 256
-    defaults["numpy_policy"] = compiled and (not args.cudagraphs if args.device == "cpu" else small)
-    if "num_critics" in vars(args):  # batching them saves kernel launches, and a CPU has none to save
-        defaults["batched_values"] = compiled and args.device != "cpu"
-    return defaults
-
-
-def mode(args: Args) -> str:
-    """The switches as they would be typed: eager, compile, baseline+lerp, compile+no_lerp."""
-    words = [name for name in ("baseline", "compile", "cudagraphs") if getattr(args, name)]
-    for name, default in switch_defaults(args).items():
-        if getattr(args, name) != default:
-            words.append(f"no_{name}" if default else name)
-    return "+".join(words) or "eager"
-
-
-def settle(args: Args, counts: str = "", fractions: str = "") -> None:
-    """Fill in the switches that weren't named, and check the run's flags, and those named as counts or fractions."""
-    for name, on in switch_defaults(args).items():
+def settle(args: Args, **defaults: bool) -> None:
+    """Fill in the speed switches that weren't named, and check the flags that every script has."""
+    wide = max(args.hidden_sizes, default=0) >= 256  # oneDNN's calls cost more, so small matmuls lose
+    for name, on in ({"onednn": wide and has_onednn(args), "fuse_thin": True} | defaults).items():
         if getattr(args, name) is None:
-            setattr(args, name, on)
-    if args.wandb_project_name is Args.wandb_project_name:  # the default itself, and not an equal word that was typed
-        args.wandb_project_name = os.environ.get("WANDB_PROJECT", "briskrl")
-    _require(args, 0, 1, f"gamma {fractions}")
-    _require(args, 1, 1e15, f"total_timesteps eval_max_steps {counts}")
-    _require(args, 0, 1e15, "log_every save_every eval_every")
-    _require(args, 0, 2**32 - 1, "seed")
-    _require(args, 1, 16_384, "hidden_sizes")
-    _require(args, 0, 100_000, "eval_episodes")
-    _require(args, 1, 1024, "num_threads")
-    _require(args, 1, 1024 if args.async_envs else 65_536, "num_envs")
-    if len(args.hidden_sizes) > 1024:
-        raise UserError("--hidden-sizes has over 1,024 layers. Give each layer's width.")
+            setattr(args, name, on and not args.baseline)
+    require(args, 0, 1e15, "seed log_every save_every eval_every eval_episodes")
+    require(args, 1, 1e15, "total_timesteps eval_max_steps")
+    require(args, 1, 16_384, "hidden_sizes num_threads")
     if args.resume and not args.run_dir:
         raise UserError("--resume needs the run's folder. Add --run-dir.")
-    if args.capture_video and not args.eval_episodes:
-        raise UserError("--capture-video films evaluations. Raise --eval-episodes.")
+    if repr(json.loads(json.dumps(args.env_kwargs, default=str))) != repr(args.env_kwargs):
+        raise UserError("env_kwargs is saved as JSON, so give only Python's numbers, text, lists and dicts.")
 
 
-def _require(args: Args, low: float, high: float, names: str) -> None:
+def require(args: Args, low: float, high: float, names: str) -> None:
     """Refuse a number outside [low, high] in any of these flags."""
     for name in names.split():
-        for value in np.ravel(getattr(args, name, ())):
+        for value in np.ravel(getattr(args, name)):
             if value is not None and not low <= value <= high:
-                flag = name.replace("_", "-")
-                raise UserError(f"--{flag} is {value}. Choose a value from {low} to {high:.10g}.")
+                raise UserError(f"--{name.replace('_', '-')} is {value}. Choose a value from {low} to {high:.10g}.")
 
 
-def _read_flags(argv: list[str]) -> dict[str, list[str]]:
-    """Each flag's name and the words after it. --no-name is name, then False."""
-    typed = {}
-    for word in argv:
-        if word.startswith("--") or word == "-h":
-            name, *values = word.lstrip("-").split("=", 1)
-            name = name.replace("-", "_")
-            if name.startswith("no_") and name not in Args.__dataclass_fields__:
-                name = name.removeprefix("no_")
-                values.insert(0, "False")
-            typed["help" if name == "h" else name] = values
-        elif typed:
-            values.append(word)
-        else:
-            raise UserError(f"{word} belongs to no flag. Write it as in --env-id {word}.")
-    return typed
-
-
-def _whole_numbers(name: str, values: list[str]) -> list[str]:
-    """1e6, [64, 64] and 64,64, as tyro reads them."""
-    text = " ".join(values)
-    if re.match(r"(?![\[(]).*(\b\d,\d{3}\b|,0\d)", text):  # 1,024 outside brackets
-        raise UserError(f"{flag(name)} {text} is ambiguous. Write no commas in a number, and spaces between numbers.")
-    words = re.findall(r"[^][(), ]+", text)
-    return [str(float(word)).removesuffix(".0") if isinstance(_literal(word, None), float) else word for word in words]
+def whole_number(word: str) -> int:
+    if not float(word).is_integer():
+        raise ValueError(f"{word} isn't a whole number")
+    return int(float(word))
 
 
 def parse_args(argv: list[str]) -> Args:
-    """tyro, after respelling what people and wandb sweeps write: 1e6, --flag, --no-flag, --flag=false, [64, 64]."""
-    typed = _read_flags(argv)
-    hints = get_type_hints(Args)
-    words = []
-    extra: dict = {}  # what tyro doesn't read
-    for name, values in typed.items():
-        truth = [{"1": "True", "0": "False"}.get(value, value.capitalize()) for value in values] or ["True"]
-        if name in _CLEANRL and name not in hints:
-            ours, mend = _CLEANRL[name]
-            if truth != [ours]:
-                raise UserError(mend)
-        elif name == "env_kwargs":
-            with explain("Can't read --env-kwargs", """Write it as JSON: --env-kwargs '{"name": 1.5}'."""):
-                (text,) = values
-                try:
-                    extra[name] = dict(json.loads(text))
-                except ValueError:
-                    extra[name] = dict(literal_eval(text))
-        elif hints.get(name) in (bool, bool | None):
-            words += [flag(name), *truth]
-        elif hints.get(name) in (int, int | None, tuple[int, ...]):
-            words += [flag(name), *_whole_numbers(name, values)]
-        else:
-            words += [f"{flag(name)}={values[0]}"] if len(values) == 1 else [flag(name), *values]
-    args = tyro.cli(Args, args=words, description=__doc__, config=[tyro.conf.FlagConversionOff])
-    if args.resume:  # flags that aren't typed again keep their saved values, except the speed switches and the device
-        kept = hints.keys() - {*_SWITCHES, "device", "run_dir", "resume", *typed}
-        for name, value in read_config(Path(str(args.run_dir))).items():
-            if name in kept:
-                extra[name] = tuple(value) if isinstance(value, list) else value
-        extra |= dict.fromkeys(switch_defaults(args).keys() - typed)  # None again: they may follow a saved value
-    return dataclasses.replace(args, **extra)
+    """tyro's parser, taught 1e6, JSON, and what wandb's sweeps write. A resumed run's flags are the defaults."""
+    readers: dict = {int: whole_number, dict: json.loads}
+    registry = tyro.constructors.ConstructorRegistry()
+
+    @registry.primitive_rule
+    def rule(info: Any) -> Any:
+        if read := readers.get(info.type):
+            return tyro.constructors.PrimitiveConstructorSpec(
+                1, info.type.__name__.upper(), lambda words: read(*words), lambda _: True, lambda x: [str(x)]
+            )
+
+    def parse(words: list[str]) -> Args:
+        words = [new for word in words for new in respell(word)]
+        return tyro.cli(Args, args=words, description=__doc__, config=[tyro.conf.DisallowNone], registry=registry)
+
+    args = parse(argv)
+    if not args.resume or not Path(f"{args.run_dir}/config.json").exists():
+        return args
+    saved = read_config(Path(f"{args.run_dir}"))
+    kept = {name: x for name, x in saved.items() if name in vars(args) and name not in PER_LAUNCH and x is not None}
+    return parse([f"--{name}={json.dumps(x) if isinstance(x, dict) else x}" for name, x in kept.items()] + argv)
 
 
-def main() -> None:
-    try:
-        train(parse_args(sys.argv[1:]))
-    except UserError as error:
-        sys.exit(f"error: {error}")
+def respell(word: str) -> list[str]:
+    """--flag=False as --no-flag, and --flag=[64, 64] as --flag 64 64."""
+    name, _, value = word.removeprefix("--").partition("=")
+    kind = str(Args.__annotations__.get(name.replace("-", "_")))
+    if "bool" in kind and value.lower() in ("true", "false"):
+        return [f"--{name}" if value.lower() == "true" else f"--no-{name}"]
+    if "tuple" in kind and value.startswith("["):
+        return [f"--{name}", *re.findall(r"[^][', ]+", value)]
+    return [word]
 
 
 if __name__ == "__main__":
-    main()
+    train(parse_args(sys.argv[1:]))
