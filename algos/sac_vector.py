@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.11", "gymnasium>=1.1", "numpy>=2", "tyro>=1", "wandb>=0.32", "threadpoolctl"]
+# dependencies = ["torch>=2.11", "gymnasium>=1.1", "numpy>=2", "tyro>=1", "wandb>=0.32"]
 # ///
 """Soft Actor-Critic (Haarnoja et al., 2018, arxiv.org/abs/1812.05905), on thousands of envs.
 
@@ -10,7 +10,8 @@ It takes any Gymnasium vector env with Box actions, and keeps all its data on th
     python sac_vector.py --compile    # the same training, faster
 
 Read Agent.update, then train. Each speed-up is marked SPEED, beside the code that it replaces.
-In shapes, B is the batch, N the number of envs, A the action's size and C the number of critics.
+In shapes, B is the batch, N the number of envs, O and A are the sizes of an observation and an action,
+and C is the number of critics.
 """
 
 import contextlib
@@ -22,22 +23,21 @@ import inspect
 import json
 import math
 import os
-import pickle
 import random
 import re
+import shlex
+import shutil
 import signal
 import sys
 import time
-import types
-import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 import gymnasium as gym
 import numpy as np
-import threadpoolctl
 import torch
 import tyro
 from torch import Tensor, nn
@@ -59,58 +59,70 @@ class Args:
     train_frequency: int = 1  # steps of each env between training rounds
     gradient_steps: int = 2  # updates per training round
     gamma: float = 0.99  # discount
+    n_steps: int = 1  # rewards in a target, unless the episode ends first
     tau: float = 0.02  # Polyak rate of the target critics
     policy_lr: float = 1e-3  # learning rate of the actor
     q_lr: float = 1e-3  # learning rate of the critics and the temperature
     policy_frequency: int = 1  # critic updates per actor update
-    autotune: bool = True  # tune the temperature, starting from 1
+    autotune: bool = True  # tune the temperature
+    initial_alpha: float = 1.0  # where that starts
+    target_entropy: float | None = None  # what it aims for; minus the action's size by default
     alpha: float = 0.2  # the fixed temperature under --no-autotune
+    norm_obs: bool = False  # standardise observations
     action_radius: float = 1.0  # half the range of an action that has no bounds
+    actor_obs: tuple[str, ...] = ()  # the entries of a Dict observation that the actor sees
+    critic_obs: tuple[str, ...] = ()  # those that the critic sees as well; all the rest by default
     tf32: bool = False  # let a GPU round the inputs of matmuls to TF32
 
     baseline: bool = False  # turn off every speed switch that is not named
-    lerp: bool | None = None  # in-place Polyak averaging; on unless --baseline
+    lerp: bool | None = None  # in-place Polyak averaging; on by default
     batched_values: bool | None = None  # all critics in one batched pass; on with --compile on a GPU
+    onednn: bool | None = None  # matmuls in oneDNN; on for AMD CPUs with AVX-512
     compile: bool = False  # each gradient step as one torch.compile graph
+    fuse_thin: bool | None = None  # with --compile, fuse biases and thin layers; on by default
     cudagraphs: bool = False  # capture and replay the update, the policy and the envs' bookkeeping
+    compile_env: bool = False  # with either, put the step of an env that is written in torch into the graph too
 
     device: str = "cpu"  # any torch device
+    num_threads: int = 1  # torch's CPU threads
+    env_kwargs: dict = dataclasses.field(default_factory=dict)  # JSON for the env, as in '{"g": 9.81}'
     run_dir: str | None = None  # where the run is written; runs/NAME by default
+    resume: bool = False  # continue the run in --run-dir, if there is one
+    init_from: str | None = None  # a run whose weights this one starts from
     log_every: int = 6_400  # env steps between rows of the log
-    track: bool = False  # log to wandb
-    num_threads: int = 1  # CPU threads of torch and of NumPy
-    env_kwargs: dict = dataclasses.field(default_factory=dict)  # for gym.make_vec, as in '{"g": 9.81}'
     save_every: int = 0  # env steps between snapshots of the weights; 0 keeps only the last
+    eval_every: int = 0  # env steps between evaluations; 0 evaluates only at the end
+    eval_episodes: int = 20  # greedy episodes per evaluation; 0 turns it off
+    eval_env_kwargs: dict = dataclasses.field(default_factory=dict)  # evaluate on other envs, which get these too
+    eval_max_steps: int = 10_000  # where an evaluation's episode is cut short
+    track: bool = False  # log to wandb
+    exp_name: str = ""  # the run's label; the script's name by default
+    wandb_project_name: str = ""  # $WANDB_PROJECT by default, or else briskrl
+    wandb_entity: str | None = None  # a wandb team or user
 
     def __post_init__(self) -> None:
-        if self.lerp is None:
-            self.lerp = not self.baseline
-        if self.batched_values is None:  # it saves kernel launches, and a CPU has none to save
-            self.batched_values = self.compile and self.device != "cpu" and not self.baseline
-        _require(self, 0, 1, "gamma tau")
-        _require(self, 0, 2**32 - 1, "seed")
-        _require(self, 0, 1e15, "learning_starts log_every save_every policy_lr q_lr alpha action_radius")
-        _require(self, 1, 65_536, "num_envs")
-        _require(self, self.num_envs, 1e15, "buffer_size")
-        _require(self, 1, 1e15, "train_frequency gradient_steps policy_frequency")
-        _require(self, 1, 2**20, "batch_size")
-        _require(self, 1, 16_384, "hidden_sizes num_critics num_threads")
-        if self.total_timesteps <= self.learning_starts:
-            raise UserError("--total-timesteps must be above --learning-starts.")
+        # Batching the critics saves kernel launches, and a CPU has none to save.
+        settle(self, lerp=True, batched_values=self.compile and self.device != "cpu", onednn=has_onednn(self))
+        require(self, 0, 1, "gamma tau")
+        require(self, 0, 1e15, "learning_starts policy_lr q_lr alpha action_radius")
+        require(self, 1e-15, 1e15, "initial_alpha")
+        require(self, 1, 65_536, "num_envs")
+        require(self, 1, 100, "n_steps")
+        require(self, self.num_envs, 1e15, "buffer_size")
+        require(self, 1, 2**20, "batch_size num_critics train_frequency gradient_steps policy_frequency")
 
 
-def make_env(args: Args) -> "Envs":
+def make_env(args: Args) -> Any:
     """All N envs. Training, evaluation and a loaded policy get theirs here, so put vector wrappers here."""
-    with _explain(f"Can't make {args.env_id}", "Check --env-id and --env-kwargs."):
+    with explain(f"Can't make {args.env_id}", "Check --env-id and --env-kwargs."):
         env = gym.make_vec(args.env_id, args.num_envs, **copy.deepcopy(args.env_kwargs))
-    box = env.single_action_space
-    if not isinstance(box, gym.spaces.Box) or box.low.ndim != 1 or box.low.dtype.kind != "f":
-        raise UserError(f"Can't act in {box}. Wrap it as a flat Box of floats, or use ppo_vector.py for Discrete.")
-    return Envs(env, args, *action_units(args, box))
+    return env
 
 
-def action_units(args: Args, box: gym.spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+def action_units(args: Args, box: gym.spaces.Box) -> tuple:
     """The centre and radius that map [-1, 1] onto a Box. --action-radius stands in for a missing bound."""
+    if not isinstance(box, gym.spaces.Box) or box.low.ndim != 1 or box.low.dtype.kind != "f":
+        raise UserError(f"Can't act in {box}. Wrap it as a flat Box of floats.")
     span = 2 * args.action_radius
     low = np.where(box.low < -1e18, np.minimum(box.high, span / 2) - span, box.low)
     high = np.where(box.high > 1e18, low + span, box.high)
@@ -158,51 +170,107 @@ class Critics(nn.ModuleList):
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
         """Every critic's Q(obs, action), [C, B, 1]."""
         x = torch.cat([obs, action], dim=-1)
-        if self.args.batched_values:  # SPEED: one matmul a layer, for all C
-            hidden = [nn.Linear, nn.ReLU] * len(self.args.hidden_sizes)
-            if _unedited(self, [nn.Sequential, *hidden, nn.Linear]):
-                return _batched_forward(self, x)
+        if self.args.batched_values and all(map(is_plain_mlp, self)):  # SPEED: one matmul a layer, for all C
+            return batched_forward(self, x)
         return torch.stack([q(x) for q in self])
 
 
+class Normalizer(nn.Module):
+    """A running mean and variance of each column. Switched off, it changes nothing."""
+
+    def __init__(self, size: int, on: bool) -> None:
+        super().__init__()
+        self.on = on
+        self.count = nn.Buffer(torch.zeros(()))
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.var = nn.Buffer(torch.ones(size))
+
+    def std(self) -> Tensor:
+        return (self.var + 1e-8).sqrt()
+
+    def forward(self, x: Tensor) -> Tensor:
+        """x [..., size], standardised into [-10, 10]."""
+        return ((x - self.mean) / self.std()).clamp(-10, 10) if self.on else x
+
+    def learn(self, x: Tensor, real: Tensor) -> None:
+        """Add the rows of x [B, size] where `real` [B] is 1 to the statistics (Chan et al., 1979)."""
+        if self.on:
+            count = real.sum()
+            weight = real[:, None] / count.clamp(min=1)
+            mean = (weight * x).sum(0)
+            var = (weight * (x - mean).square()).sum(0)
+            share = count / self.count.add_(count).clamp(min=1)
+            self.var.lerp_(var + (1 - share) * (mean - self.mean).square(), share)
+            self.mean.lerp_(mean, share)
+
+
 class Replay:
-    """A ring of transitions on the device, one row each, so that a batch is one gather."""
+    """A ring of n-step transitions on the device, one row each, so that a batch is one gather."""
 
     def __init__(self, args: Args, obs_dim: int, action_dim: int) -> None:
+        self.args = args
         self.capacity = args.buffer_size
-        self.widths = [obs_dim, action_dim, 1, obs_dim, 1]
-        # One more row takes the steps that are no transitions: leaving them out would wait for the device.
-        self.rows = _allocate(self.capacity + 1, sum(self.widths), device=args.device)
+        self.widths = [obs_dim, action_dim, 1, obs_dim, 1, 1]
+        with explain("The replay doesn't fit", "Lower --buffer-size."):
+            # One more row takes the steps that are no transitions: leaving them out would wait for the device.
+            self.rows = torch.empty(self.capacity + 1, sum(self.widths), device=args.device)
         self.rows[0] = 0  # what a batch holds until there is a transition
         self.count = torch.tensor(0, device=args.device)  # transitions ever added
+        self.window = self.rows.new_zeros(args.n_steps, args.num_envs, sum(self.widths) + 1)  # the last n steps
 
-    def add(self, real: Tensor, *fields: Tensor) -> None:
-        """Store N envs' (obs, action, reward, next_obs, terminated) where `real`, over the oldest rows."""
-        slots = (self.count + real.cumsum(0) - 1) % self.capacity
-        self.rows[torch.where(real, slots, self.capacity)] = torch.column_stack(fields)
+    def add(self, *fields: Tensor) -> None:
+        """Take N envs' (obs, action, next_obs, reward, terminated, truncated, real), and store the step n - 1 back."""
+        self.window.copy_(torch.cat([self.window[1:], torch.column_stack(fields)[None]]))
+        obs_dim, action_dim, *_ = self.widths
+        first, *later = [step.split([obs_dim, action_dim, obs_dim, 1, 1, 1, 1], dim=1) for step in self.window]
+        obs, action, next_obs, reward, terminated, truncated, real = first
+        steps = torch.ones_like(reward)
+        goes_on = real > 0
+        for seen, _, new_obs, new_reward, new_terminated, new_truncated, new_real in later:
+            follows = (seen == next_obs).all(1, keepdim=True)  # not after an evaluation, which resets the envs
+            goes_on = goes_on & (terminated + truncated == 0) & (new_real > 0) & follows
+            reward = reward + goes_on * self.args.gamma**steps * new_reward
+            steps = steps + goes_on
+            next_obs = torch.where(goes_on, new_obs, next_obs)
+            terminated = torch.where(goes_on, new_terminated, terminated)
+            truncated = new_truncated
+
+        real = real[:, 0] > 0
+        slots = torch.where(real, (self.count + real.cumsum(0) - 1) % self.capacity, self.capacity)
+        self.rows[slots] = torch.cat([obs, action, reward, next_obs, terminated, steps], dim=1)
         self.count += real.sum()
 
     def sample(self, batch_size: int) -> tuple[Tensor, ...]:
-        """The same five fields for random rows, [B, width] each."""
+        """obs, action, the discounted sum of rewards, next_obs, terminated and the steps between, [B, width] each."""
         # randint takes no tensor for a bound, so draw from a huge range and wrap around.
         huge = 2**31 - 1 if self.rows.is_mps else 2**62
         index = torch.randint(huge, (batch_size,), device=self.rows.device) % self.count.clamp(1, self.capacity)
         return self.rows[index].split(self.widths, dim=1)
 
+    def state_dict(self) -> dict:
+        return {"rows": self.rows[: self.count.clamp(max=self.capacity)].to("cpu", copy=True), "count": self.count}
+
+    def load_state_dict(self, state: dict) -> None:
+        self.rows[: len(state["rows"])] = state["rows"]
+        self.count.copy_(state["count"])
+
 
 class Agent(nn.Module):
-    """The networks, the temperature alpha, and their optimizers."""
+    """The networks, the temperature alpha, their optimizers, and a normaliser. Its networks take normalised obs."""
 
     def __init__(self, args: Args, obs_space: gym.Space, action_space: gym.Space) -> None:
         super().__init__()
+        if isinstance(action_space, gym.spaces.Discrete):
+            raise UserError(f"Can't act in {action_space}. Use ppo_vector.py.")
         self.args = args
+        self.obs_dim = int(gym.spaces.flatdim(obs_space))
+        self.actor_dim = int(actor_width(args, obs_space))  # any later columns are for the critics alone
         self.action_dim = gym.spaces.flatdim(action_space)
-        obs_dim = gym.spaces.flatdim(obs_space)
-        self.actor_dim = _actor_dim(obs_space)  # any later columns are for the critics alone
         self.actor = Actor(args, self.actor_dim, self.action_dim)
-        self.critics = Critics(args, obs_dim + self.action_dim)
+        self.critics = Critics(args, self.obs_dim + self.action_dim)
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
-        self.log_alpha = nn.Parameter(torch.tensor(1.0 if args.autotune else args.alpha).log())
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(args.initial_alpha)))
+        self.obs_norm = Normalizer(self.obs_dim, args.norm_obs)
         self.actor_optimizer = Optimizer(self.actor.parameters(), args.policy_lr)
         self.critic_optimizer = Optimizer(self.critics.parameters(), args.q_lr)
         self.alpha_optimizer = Optimizer([self.log_alpha], args.q_lr)
@@ -219,15 +287,18 @@ class Agent(nn.Module):
 
     def update(self, replay: Replay, train_actor: bool) -> dict[str, Tensor]:
         """One gradient step, which returns its statistics. --compile makes all of it one graph."""
-        obs, action, reward, next_obs, terminated = replay.sample(self.args.batch_size)
+        args = self.args
+        obs, action, reward, next_obs, terminated, steps = replay.sample(args.batch_size)
+        obs = self.obs_norm(obs)
+        next_obs = self.obs_norm(next_obs)
 
         # Every critic regresses to the same soft Bellman target.
         with torch.no_grad():
-            alpha = self.log_alpha.exp()
+            alpha = self.log_alpha.exp() if args.autotune else reward.new_full([], args.alpha)
             next_action, next_log_prob = self.actor.sample(next_obs[:, : self.actor_dim])
             next_q = self.target_critics(next_obs, next_action).amin(0)  # [B, 1]
             next_value = next_q - alpha * next_log_prob
-            target = reward + self.args.gamma * (1 - terminated) * next_value
+            target = reward + args.gamma**steps * (1 - terminated) * next_value
         q = self.critics(obs, action)
         qf_losses = (q - target).square().mean((1, 2))  # [C]
         stats = {"qf_loss": qf_losses.mean()}
@@ -246,21 +317,21 @@ class Agent(nn.Module):
             actor_loss = (alpha * log_prob - new_q).mean()
             entropy = -log_prob.detach().mean()
             self.actor_optimizer.zero_grad()
-            actor_loss.backward(inputs=_trained_by(self.actor_optimizer))  # the critics need no gradient
+            actor_loss.backward(inputs=trained_by(self.actor_optimizer))  # the critics need no gradient
             self.actor_optimizer.step()
 
             # alpha rises while the entropy is below its target, and falls while it is above.
-            target_entropy = -self.action_dim
+            target_entropy = -self.action_dim if args.target_entropy is None else args.target_entropy
             alpha_loss = self.log_alpha.exp() * (entropy - target_entropy)
-            if self.args.autotune:
+            if args.autotune:
                 self.alpha_optimizer.zero_grad()
                 alpha_loss.backward()
                 self.alpha_optimizer.step()
             stats.update(actor_loss=actor_loss, alpha_loss=alpha_loss, alpha=alpha, entropy=entropy)
 
-        polyak(self.critics, self.target_critics, self.args)
+        polyak(self.critics, self.target_critics, args)
         for optimizer in (self.critic_optimizer, self.actor_optimizer, self.alpha_optimizer):
-            optimizer.zero_grad()  # SPEED: a gradient that outlives the graph is copied out of it
+            optimizer.zero_grad()  # a gradient that outlives a graph has to be copied out of it
         return {f"losses/{name}": value.detach() for name, value in stats.items()}
 
 
@@ -274,204 +345,65 @@ def polyak(online: nn.Module, target: nn.Module, args: Args) -> None:
     else:
         for param, source in zip(params, sources):
             param.copy_(args.tau * source + (1 - args.tau) * param)
-    for buffer, source_buffer in zip(target.buffers(), online.buffers()):
-        buffer.copy_(source_buffer)  # BatchNorm's statistics, if you add it
+    for buffer, source in zip(target.buffers(), online.buffers()):
+        buffer.copy_(source)  # BatchNorm's statistics, if you add it
 
 
 def train(args: Args) -> Agent:
     """Act, store and update. The agent comes back with the run's `run_dir` and `recent_return`."""
-    _set_up(args)
-    envs = _unseeding(make_env)(args)
+    set_up(args)
+    envs = open_envs(args)
     agent = Agent(args, envs.observation_space, envs.action_space).to(args.device)
-    envs.reset(seed=65_536 * args.seed % 2**31)  # env i gets this plus i
-    replay = Replay(args, envs.obs.shape[1], agent.action_dim)
+    replay = Replay(args, agent.obs_dim, agent.action_dim)
 
-    @torch.no_grad()
     def choose(at_random: bool) -> tuple[Tensor, Tensor]:
         """The observations, kept from the next step, and their actions."""
         obs = envs.obs.clone()
         if at_random:
             return obs, 2 * torch.rand(len(obs), agent.action_dim, device=obs.device) - 1
-        return obs, agent.explore(obs)
+        return obs, agent.explore(agent.obs_norm(obs))
 
-    act = _on_a_gpu(choose, args)
-    store = _on_a_gpu(replay.add, args)
+    def keep(*fields: Tensor) -> None:
+        replay.add(*fields)
+        agent.obs_norm.learn(fields[0], real=fields[-1])
+
+    def play_step(at_random: bool) -> None:
+        with torch.no_grad():  # in here, since Dynamo skips a function that has no tensor and no `torch`
+            obs, action = act(at_random)
+            store(obs, action, *envs.step(action))
+
+    on_cpu = args.device == "cpu" and not args.cudagraphs  # where these two gain too little to be worth compiling
+    act, store = [fn if on_cpu else in_a_graph(fn, args) for fn in (choose, keep)]
+    step_envs = whole_step(play_step, args)
     update = speed_up(agent.update, args)
     stats: dict[str, Tensor] = {}
-    updates = 0
 
-    with _VectorLog(args, envs, agent) as log:
-        for t in range(1, math.ceil(args.total_timesteps / args.num_envs) + 1):
+    with Run() as run:
+        start(run, args, envs, agent=agent, replay=replay)
+        for t in range(run.step // args.num_envs + 1, math.ceil(args.total_timesteps / args.num_envs) + 1):
             step = t * args.num_envs
-            obs, action = act(step <= args.learning_starts)
-            next_obs, reward, terminated, truncated, real = envs.step(action)
-            store(real, obs, action, reward, next_obs, terminated)  # not truncated, which bootstraps
-
-            if step > args.learning_starts and t % args.train_frequency == 0:
+            step_envs(step <= args.learning_starts)
+            if step > args.learning_starts and t >= args.n_steps and t % args.train_frequency == 0:
                 for _ in range(args.gradient_steps):
-                    updates += 1
-                    train_actor = updates % args.policy_frequency == 0
+                    run.updates += 1
+                    train_actor = run.updates % args.policy_frequency == 0
                     stats |= update(replay, train_actor)
-            log.record(step, {}, stats)
+            run.record(step, stats | envs.summary(run, step))
     return agent
 
 
-TOOLS = {  # what check, load and the other tools can't work out; training reads none of it
+TOOLS = {  # what check, load and the other tools can't work out
     "algorithm": "sac_vector",
-    "size": "vector",
-    "privileged": lambda key: _is_privileged(key),
-    "switches": "lerp batched_values compile cudagraphs",
+    "switches": "lerp batched_values onednn compile fuse_thin cudagraphs compile_env",
+    "entries": lambda args, space: entries(args, space),
     "action_units": action_units,
+    "normalizer": lambda agent: agent.obs_norm,
     "sample": lambda agent, obs: agent.explore(obs),
     "q_values": lambda agent, obs, action: agent.critics(obs, action),
 }
 
 
-# -------- That is all of SAC. Below are the envs, how it gets fast, the log and the command line. --------
-
-
-class Envs:
-    """Any Gymnasium vector env, as flat tensors on the device. It sums the episodes there too."""
-
-    def __init__(self, env: Any, args: Args, centre: Any, radius: Any) -> None:
-        """The env is given centre + radius * action, within its bounds."""
-        self.env = env
-        self.close = env.close
-        self.device = args.device
-        self.observation_space = env.single_observation_space
-        self.action_space = space = env.single_action_space
-        spaces = {"observation_space": str(self.observation_space), "action_space": str(space)}
-        env.metadata = env.metadata | {"spaces": spaces}  # for the run's record
-        self.mode = gym.vector.AutoresetMode(env.metadata.get("autoreset_mode", "NextStep")).value
-        if self.mode == "Disabled" or env.num_envs != args.num_envs:
-            raise UserError(f"The env must be {args.num_envs} envs that reset themselves. Check make_env.")
-        for single in getattr(env.unwrapped, "envs", []):
-            single.reset = _unseeding(single.reset)
-
-        bounds = (space.low, space.high) if isinstance(space, gym.spaces.Box) else (-(2**62), 2**62)
-        self.units = [torch.tensor(np.array(x, space.dtype), device=self.device) for x in (centre, radius, *bounds)]
-        self.account = speed_up(self._account, args)
-
-    def reset(self, seed: int) -> None:
-        """Start every env's first episode. `obs` [N, O] is always the observation to act on."""
-        obs, _ = _unseeding(self.env.reset)(seed=seed)
-        with _explain("Can't read the observations", "Give finite Box, Discrete, Dict or Tuple ones."):
-            self.obs = self.flat(self.observation_space, obs).clone()
-            np.asarray_chkfinite(self.obs.cpu())
-        self.example = torch.utils._pytree.tree_leaves(obs)[0]  # actions go back as this kind of array
-        self.home = _as_tensor(self.example).device
-        self.resetting = torch.zeros(len(self.obs), dtype=torch.bool, device=self.device)
-        self.running = torch.zeros(2, len(self.obs), device=self.device)  # each episode's return and length
-        self.sums = torch.zeros(5, device=self.device)  # what `episodes` reads
-        self.say_once = functools.cache(print)
-
-    def step(self, action: Tensor) -> tuple[Tensor, ...]:
-        """next_obs [N, O], then reward, terminated, truncated and real, [N] each, until the next call.
-
-        next_obs is the true final observation where an episode ends. A row that isn't `real` is no transition.
-        """
-        action = self.to_env(action).to(self.home)
-        if not isinstance(self.example, Tensor):
-            action = self.example.__array_namespace__().from_dlpack(action)  # NumPy or JAX
-        obs, *outcome, info = self.env.step(action)
-
-        obs = self.flat(self.observation_space, obs)
-        final = obs if self.mode == "NextStep" else self._final(obs, info)
-        return self.account(obs, final, *[_as_tensor(x).to(self.device).flatten() for x in outcome])
-
-    def to_env(self, action: Tensor) -> Tensor:
-        """A new tensor, so the env may read it late."""
-        centre, radius, low, high = self.units
-        action = action.nan_to_num().to(centre.dtype)  # the log reports a divergence, which needn't crash the env
-        return (centre + radius * action).clamp(low, high)
-
-    def _final(self, obs: Tensor, info: dict) -> Tensor | None:
-        """[N, O], with the final observation where an episode has ended. None if the env keeps it back."""
-        final: Any = info.get("final_obs", info.get("final_observation"))
-        space = self.observation_space
-        if not isinstance(final, np.ndarray) or final.dtype != object:
-            return None if final is None else self.flat(space, final)
-        rows = [i for i, x in enumerate(final) if x is not None]  # Gymnasium's own list just those
-        batch: Any = gym.vector.utils.create_empty_array(space, len(rows))
-        obs = obs.clone()
-        obs[rows] = self.flat(space, gym.vector.utils.concatenate(space, final[rows], batch))
-        return obs
-
-    def _account(self, obs: Tensor, final: Tensor | None, *outcome: Tensor) -> tuple[Tensor, ...]:
-        reward, terminated, truncated = outcome
-        played = ~self.resetting  # under NextStep, the step after an end only resets
-        terminated = played & terminated.bool()
-        truncated = played & truncated.bool()
-        done = terminated | truncated
-        next_obs = torch.where(done[:, None], self.obs if final is None else final, obs)
-        unknown = truncated & ~terminated & (final is None)  # there is nothing true to bootstrap from
-        broken = ~(reward + obs.sum(1) + next_obs.sum(1)).isfinite()
-        reward = torch.where(played & ~broken, reward.float(), 0)
-
-        self.running += torch.stack([reward, played])
-        self.sums += torch.stack([*(self.running * done), done, unknown, broken]).sum(1)
-        self.running *= ~done
-        self.resetting.copy_(done & (self.mode == "NextStep"))
-        self.obs.copy_(obs.nan_to_num(0, 0, 0))  # a NaN stops the run at the next log, with its weights unspoilt
-        return next_obs.nan_to_num(0, 0, 0), reward, terminated, truncated, played & ~unknown & ~broken
-
-    def flat(self, space: Any, x: Any) -> Tensor:
-        """A batch of observations as [N, O], with what only the critic may see at the end."""
-        if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-            keys: Any = range(len(space)) if isinstance(space, gym.spaces.Tuple) else sorted(space, key=_is_privileged)
-            return torch.cat([self.flat(space[key], x[key]) for key in keys], dim=1)
-        x = _as_tensor(x).to(self.device)
-        if isinstance(space, gym.spaces.Discrete):
-            x = nn.functional.one_hot(x.long() - int(space.start), int(space.n))
-        return x.reshape(len(x), gym.spaces.flatdim(space)).float()
-
-    def episodes(self) -> dict[str, float]:
-        """The mean and count of the episodes since the last call. This waits for the device."""
-        total, length, count, unknown, broken = self.sums.tolist()
-        self.sums.zero_()
-        if broken:
-            raise UserError("The env gave a NaN or infinite reward or observation. Fix the env.")
-        if unknown:
-            self.say_once('The env gives no info["final_obs"], so the step that meets a time limit isn\'t learnt from.')
-        if not count:
-            return {}
-        return {
-            "charts/episodic_return": total / count,
-            "charts/episodic_length": length / count,
-            "charts/episodes": count,
-        }
-
-
-def _as_tensor(x: Any) -> Tensor:
-    """An array of NumPy, torch or JAX. It may share the env's memory."""
-    if isinstance(x, Tensor):
-        return x.detach()
-    return torch.from_numpy(x.copy()) if isinstance(x, np.ndarray) else torch.from_dlpack(x)
-
-
-def _is_privileged(key: str) -> bool:
-    """Whether only the critic may see this entry of a Dict observation."""
-    return key in ("critic", "privileged_state")
-
-
-def _actor_dim(space: Any) -> int:
-    """How many of a flat observation's first columns the actor sees."""
-    parts = space.items() if isinstance(space, gym.spaces.Dict) else [("", space)]
-    return sum(gym.spaces.flatdim(part) for key, part in parts if not _is_privileged(key))
-
-
-def _allocate(*shape: int, device: str) -> Tensor:
-    """torch.empty, refused now if it can't fit: Linux would grant it, then kill the run as it fills."""
-    size = 4 * math.prod(shape)
-    with _explain(f"{size / 1e9:.1f} GB don't fit", "Lower --buffer-size."):
-        if device == "cpu" and os.name == "posix" and size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-            raise MemoryError("that is more than this machine has")
-        return torch.empty(shape, device=device)
-
-
-def _on_a_gpu(fn: Callable, args: Args) -> Callable:
-    """speed_up(fn), for a few small ops. On a CPU they wouldn't win back their compiling."""
-    return speed_up(fn, args) if args.device != "cpu" or args.cudagraphs else fn
+# -------- That is all of SAC. Below is how it gets fast. --------
 
 
 class Optimizer(nn.Module):
@@ -481,26 +413,23 @@ class Optimizer(nn.Module):
     """
 
     def __init__(
-        self,
-        params: Iterable[Tensor],
-        lr: float,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
+        self, params: Iterable, lr: float, betas: tuple = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 0
     ) -> None:
         super().__init__()
         params = dict.fromkeys(params)  # once each, though two networks may share a trunk
         self.params = [p for p in params if p.requires_grad]
         self.frozen = [p for p in params if not p.requires_grad]
+        if not self.params:
+            raise UserError("An Optimizer has nothing to train. Keep layers in an nn.ModuleList, not a plain list.")
         self.betas = betas
         self.eps = eps
         self.weight_decay = weight_decay
-        size = sum(p.numel() for p in self.params)
-        self.m = nn.Buffer(self.params[0].new_zeros(size))  # running mean of the gradient
+        self.sizes = [p.numel() for p in self.params]
+        self.m = nn.Buffer(self.params[0].new_zeros(sum(self.sizes)))  # running mean of the gradient
         self.v = nn.Buffer(self.m.clone())  # and of its square
         self.lr = nn.Buffer(self.m.new_tensor(lr))  # to schedule it, call lr.fill_()
-        self.bias1 = nn.Buffer(self.m.new_tensor(0))  # 1 - beta1^t, after t steps
-        self.bias2 = nn.Buffer(self.m.new_tensor(0))  # 1 - beta2^t
+        self.bias1 = nn.Buffer(0 * self.lr)  # 1 - beta1^t, after t steps
+        self.bias2 = nn.Buffer(0 * self.lr)  # 1 - beta2^t
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for p in self.params:
@@ -527,29 +456,30 @@ class Optimizer(nn.Module):
         params = [p for p in self.params if p.requires_grad]
         if self.weight_decay:
             torch._foreach_mul_(params, 1 - self.lr * self.weight_decay)
-        pieces = zip(step.split([p.numel() for p in self.params]), self.params)
+        pieces = zip(step.split(self.sizes), self.params)
         torch._foreach_sub_(params, [piece.view_as(p) for piece, p in pieces if p.requires_grad])
 
-    def descend(self, loss: Tensor, max_norm: float = 0.0) -> None:
-        """The three usual calls in one, leaving each .grad as it was. To read those, write them out."""
-        before = [p.grad for p in self.params]
-        self.zero_grad()
-        loss.backward(inputs=[p for p in self.params if p.requires_grad])
-        self.step(max_norm)
-        for p, grad in zip(self.params, before):
-            p.grad = grad
 
-
-def _trained_by(optimizer: Any) -> list[Tensor]:
+def trained_by(optimizer: Any) -> list[Tensor]:
     """The unfrozen parameters of our Optimizer, or of one of torch's."""
-    groups = [{"params": optimizer.params}] if isinstance(optimizer, Optimizer) else optimizer.param_groups
+    groups = getattr(optimizer, "param_groups", None) or [{"params": optimizer.params}]
     return [p for group in groups for p in group["params"] if p.requires_grad]
 
 
-def _batched_forward(critics: nn.ModuleList, x: Tensor) -> Tensor:
+def is_plain_mlp(net: nn.Module) -> bool:
+    """Whether net is still Linear and ReLU by turns, with no hook or patch that batching would skip."""
+    for m in net.modules():
+        hooked = m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks
+        if hooked or not inspect.ismethod(m.forward) or getattr(m, "bias", 0) is None:
+            return False
+    kinds = [type(m) for m in net.modules()]
+    return kinds == [nn.Sequential, *[nn.Linear, nn.ReLU] * (len(kinds) // 2 - 1), nn.Linear]
+
+
+def batched_forward(critics: nn.ModuleList, x: Tensor) -> Tensor:
     """torch.stack([q(x) for q in critics]) for plain MLPs, a layer of all at a time."""
     x = x.expand(len(critics), *x.shape)  # [C, B, width]
-    for layers in zip(*critics):
+    for layers in zip(*critics, strict=True):
         if isinstance(layers[0], nn.ReLU):
             x = x.relu()
         else:
@@ -559,86 +489,92 @@ def _batched_forward(critics: nn.ModuleList, x: Tensor) -> Tensor:
     return x
 
 
-def _unedited(critics: nn.ModuleList, layers: Sequence[type]) -> bool:
-    """Whether each critic is just these modules, with biases, and no hook or patch that batching would skip."""
-    modules = [module for q in critics for module in q.modules()]
-    for module in modules:
-        patched = not isinstance(module.forward, types.MethodType)
-        hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
-        if patched or hooked or module._backward_pre_hooks or (type(module) is nn.Linear and module.bias is None):
-            return False
-    return [type(module) for module in modules] == list(layers) * len(critics)
+def in_a_graph(fn: Callable, args: Args) -> Callable:
+    """A part of a step, in a graph of its own, unless --compile-env makes the whole step one."""
+    return fn if args.compile_env else speed_up(fn, args)
 
 
-def speed_up(fn: Callable, args: Args, **options: object) -> Callable:
+def whole_step(fn: Callable, args: Args) -> Callable:
+    if not args.compile_env:
+        return fn
+    if not args.compile and not args.cudagraphs:
+        raise UserError("--compile-env needs a graph to join. Add --compile or --cudagraphs.")
+    return speed_up(fn, args)  # SPEED: acting, the env and the bookkeeping fuse
+
+
+def speed_up(fn: Callable, args: Args) -> Callable:
     """fn as one graph, which --compile compiles and --cudagraphs replays.
 
-    Dynamo, the tracer of torch.compile, traces fn again whenever a module or a Python value that
-    it read has changed. `options` go to the compiler, Inductor.
+    Dynamo, the tracer of torch.compile, traces fn again whenever something that it read has changed.
     """
     if not args.compile and not args.cudagraphs:
         return fn
 
-    def backend(graph: Any, inputs: list[Tensor]) -> Callable:
+    def backend(graph: Any, inputs: list) -> Callable:
+        names = [node.name for node in graph.graph.nodes]
         if args.compile:  # SPEED: no Python between ops, and elementwise ops fuse
-            graph = _compile(graph, inputs, args, options)
+            graph = inductor(graph, inputs, args)
         if args.cudagraphs:  # SPEED: one launch replays every kernel
-            graph = CudaGraph(graph)
-        return _refusing_hooks(graph, inputs) if torch.is_grad_enabled() and not pieces else graph
-
-    whole = _trace_whole(fn, backend)
-    pieces: Callable | None = None
+            graph = CudaGraph(graph, names)
+        return refusing_hooks(graph, inputs) if fast is whole and torch.is_grad_enabled() else graph
 
     def call(*inputs: object) -> object:
-        nonlocal pieces
-        if pieces:
-            return pieces(*inputs)
+        nonlocal fast
         try:
-            return whole(*inputs)
-        except torch._dynamo.exc.FailOnRecompileLimitHit:
-            check = torch._dynamo.utils.guard_failures[fn.__code__][-1].split("#")[0]  # self.beta == 0.4
-            raise UserError(f"The value in `{check}` keeps changing. Make it an nn.Buffer, and fill_() it.") from None
-        except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.TorchRuntimeError) as error:
-            advice = _advice(error)
+            return fast(*inputs)
+        except errors.FailOnRecompileLimitHit:
+            check = torch._dynamo.utils.guard_failures[fn.__code__][-1].split("#")[0]
+            raise UserError(f"A Python value keeps changing ({check}). Make it an nn.Buffer, and fill_() it.") from None
+        except (errors.Unsupported, errors.TorchRuntimeError) as error:
+            *_, frame = [frame for frame in error.real_stack if torch.__path__[0] not in frame.filename]
+            cause = f"{frame.filename}:{frame.lineno}, `{frame.line}`, needs Python"
         except NotImplementedError as error:
-            advice = str(error)
+            cause = str(error)
         out = fn(*inputs)  # tracing ran nothing, so a bug in fn raises its own error here
-        if args.cudagraphs:
-            raise UserError(f"--cudagraphs needs one graph. {advice}")
-        print(f"Going on in several graphs, at about half the speed. {advice}", flush=True)
-        pieces = _trace_in_pieces(fn, backend)
+        mend = "For one graph, use Optimizer for torch.optim, torch.where for `if`, torch's noise, and no .item()."
+        if args.cudagraphs or fn.__name__ == "play_step":  # which --compile-env has asked for whole
+            raise UserError(f"This mode needs one graph, and {cause}. {mend}")
+        say(f"Going on in several graphs, at about half the speed: {cause}. {mend}")
+        for part in vars(getattr(fn, "__self__", fn)).values():
+            if isinstance(part, torch.optim.Optimizer):  # compiled, it would recompile at each new rate
+                vars(part)["step"] = torch.compiler.disable(part.step)
+        fast = torch._dynamo.config.patch(FOLLOW_EDITS)(torch.compile(fn, backend=backend))
         return out
 
-    return _at_fixed_addresses(call, args.device) if args.cudagraphs else call
+    errors: Any = torch._dynamo.exc
+    fast = whole = one_graph(fn, backend)
+    return at_fixed_addresses(call, args.device) if args.cudagraphs else call
 
 
-def _trace_whole(fn: Callable, backend: Callable) -> Callable:
-    """torch.compile(fn, fullgraph=True), except that .item() is a break, as it is to a CUDA graph."""
-    gc.set_threshold(200_000)  # SPEED: tracing makes millions of objects, and few are garbage
-    _mend_dynamo()
-    config: Any = torch._dynamo.config
-    # SPEED: no profiler marks at each call, and checks in C++, not Python.
-    slow = ("record_runtime_overhead", "use_lamba_guard_for_object_aliasing")
-    settings = config.patch(
-        trace_autograd_ops=True,  # lets backward() into the graph
-        skip_nnmodule_hook_guards=False,  # notices a hook that is added later
+FOLLOW_EDITS = {  # Dynamo's settings
+    "skip_nnmodule_hook_guards": False,  # notice a hook that is added later
+    "use_numpy_random_stream": True,  # never swap np.random for torch's generator
+}
+
+
+def one_graph(fn: Callable, backend: Callable) -> Callable:
+    """torch.compile(fn, fullgraph=True), with backward() inside the graph."""
+    mend_dynamo()
+    settings = torch._dynamo.config.patch(
+        **FOLLOW_EDITS,
+        trace_autograd_ops=True,  # lets backward() in
         automatic_dynamic_shapes=False,  # a changed number gets its own graph
         fail_on_recompile_limit_hit=True,  # and never, without a word, eager code
-        **{name: False for name in slow if hasattr(config, name)},
+        record_runtime_overhead=False,  # no profiler marks at each call
+        use_lamba_guard_for_object_aliasing=False,  # check in C++, not Python
     )
 
-    def keep(guards: Sequence) -> list[bool]:  # SPEED: check all that fn read but torch's own insides
-        insides = "__import_torch_dot_|__builtins_dict_|hooks_with_kwargs"
-        return [not re.search(insides, guard.name) for guard in guards]
+    def keep(guards: Any) -> list:  # check all that fn read but torch's own insides
+        return [not re.search("__import_torch_dot_|__builtins_dict_|hooks_with_kwargs", guard.name) for guard in guards]
 
     dynamo: Any = torch._dynamo.optimize(backend, guard_filter_fn=keep)
 
     @functools.wraps(dynamo.callback)
     def trace(*frame: object) -> object:  # the settings hold only here: they would spoil other compiled code
         with settings, torch._dynamo.error_on_graph_break(True):
-            return trace.__wrapped__(*frame)
+            return dynamo.callback(*frame)
 
-    def call(*inputs: object) -> object:  # SPEED: all that matters of torch.compile's wrapper
+    def call(*inputs: object) -> object:  # all that matters of torch.compile's slower wrapper
         previous = set_eval_frame(trace)
         try:
             return fn(*inputs)
@@ -646,94 +582,64 @@ def _trace_whole(fn: Callable, backend: Callable) -> Callable:
             set_eval_frame(previous)
 
     set_eval_frame: Any = torch._C._dynamo.eval_frame.set_eval_frame
-    dynamo.callback = trace
-    return call if inspect.ismethod(fn) else dynamo(fn)
+    return call
 
 
-def _refusing_hooks(graph: Callable, inputs: list[Tensor]) -> Callable:
+@functools.cache
+def mend_dynamo() -> None:
+    """In torch 2.13 and 2.14, tracing a .grad of None overwrites Dynamo's one None. Hand it a copy."""
+    tensor: Any = torch._dynamo.variables.TensorVariable
+    if read_grad := getattr(tensor, "method_attr_grad", None):
+        tensor.method_attr_grad = lambda *inputs: copy.copy(read_grad(*inputs))
+
+
+def refusing_hooks(graph: Callable, inputs: list) -> Callable:
     """The graph, behind a check for gradient hooks, which a traced backward() would skip."""
     trained = [i for i, x in enumerate(inputs) if x.requires_grad]
 
     def call(*tensors: Tensor) -> object:
         for i in trained:
             if tensors[i]._backward_hooks or tensors[i]._post_accumulate_grad_hooks:
-                raise NotImplementedError("A gradient hook needs Python. For full speed, edit .grad before step().")
+                raise NotImplementedError("a gradient hook needs Python, where editing .grad before step() doesn't")
         return graph(*tensors)
 
     return call
 
 
-@functools.cache
-def _mend_dynamo() -> None:
-    """Dynamo has one object for None, which tracing a .grad of None overwrites. Hand it a copy."""
-    tensor: Any = torch._dynamo.variables.TensorVariable
-    if read_grad := getattr(tensor, "method_attr_grad", None):  # torch 2.11 has no such fault
-        tensor.method_attr_grad = lambda *inputs: copy.copy(read_grad(*inputs))
-
-
-def _trace_in_pieces(fn: Callable, backend: Callable) -> Callable:
-    """torch.compile(fn), with a graph between each break and the next."""
-    agent = getattr(fn, "__self__", fn)
-    for part in vars(agent).values():
-        if isinstance(part, torch.optim.Optimizer):  # compiled, it would recompile at each new rate
-            part.step = torch.compiler.disable(part.step)  # type: ignore[method-assign]
-    # A traced backward() would silently miss the parameters that an earlier graph used.
-    untraced_backward = torch._dynamo.config.patch(trace_autograd_ops=False, fail_on_recompile_limit_hit=False)
-    return untraced_backward(torch.compile(fn, backend=backend))
-
-
-def _advice(error: Any) -> str:
-    """The line that broke the graph, Dynamo's reason, and the mend."""
-    frames = [frame for frame in error.real_stack if torch.__path__[0] not in frame.filename]
-    reason = str(error).splitlines()[0]
-    return (
-        f"Line {frames[-1].lineno}, `{frames[-1].line}`, needs Python ({reason}). For full speed, use "
-        "Optimizer for torch.optim, torch.where for an `if`, and the statistics for print or .item()."
-    )
-
-
-def _compile(graph: Any, inputs: list, args: Args, options: dict) -> Callable:
+def inductor(graph: Any, inputs: list, args: Args) -> Callable:
     """Dynamo's graph, as Inductor's kernels."""
-    ops = len(graph.graph.nodes)  # a Python loop is unrolled, turn by turn
-    print(f"Compiling {ops} ops: up to a minute for 500, or seconds once cached.", flush=True)
-    for node in graph.graph.nodes:  # Inductor can't take p.data -= x
-        sets_data = getattr(node.target, "__name__", "") in ("set_", "shallow_copy_data_")
-        if sets_data and re.match("iadd|isub|imul|itruediv", str(node.args[-1])):
-            node.target = Tensor.copy_
-    if getattr(args, "fuse_thin", True):  # a flag in the full scripts
-        _rewrite_linears(graph.graph)
+    say(f"Compiling {len(graph.graph.nodes)} ops: up to a minute for 500, or seconds once cached.")
+    for node in graph.graph.nodes:
+        if args.fuse_thin and node.target is nn.functional.linear:
+            node.target = fusable_linear
+        if re.match(r"(set|shallow_copy_data)_.*, i(add|sub|mul|truediv)", f"{node}{node.args}"):
+            node.target = Tensor.copy_  # that was p.data -= x, which Inductor can't take
     graph.recompile()
-    on_cpu = args.device == "cpu"
-    # The baseline's noise: torch's own generator, called in the written order.
-    same_noise = {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}
-    speed = {  # SPEED; one that this torch lacks is skipped
-        "pattern_matcher": False,  # it would undo _rewrite_linears
+    options = {
+        "cpp.use_decompose_tanh": getattr(args, "quick_tanh", False),  # SPEED: tanh from exp
+        "fallback_random": True,  # the baseline's noise: torch's own generator,
+        "reorder_for_locality": False,  # called in the written order
+        "reorder_for_peak_memory": False,
+        "pattern_matcher": False,  # it would undo fusable_linear
         "size_asserts": False,  # Dynamo has checked the shapes
+        "cpp_wrapper": args.device == "cpu",  # call the kernels from C++
+        "force_pointwise_cat": args.device != "cpu",  # fuse cat into its neighbours
         "cpp.enable_tiling_heuristics": False,  # always vectorise
         "cpp.vec_isa_ok": True,  # build no test programs to probe the CPU
-        "cpp.threads": args.num_threads,  # so that the cache keeps kernels for each count
+        "cpp.threads": args.num_threads,
         "compile_threads": 1,  # a pool of compilers takes longer to start than it saves
-        "cpp_wrapper": on_cpu,  # call the kernels from C++
-        "force_pointwise_cat": not on_cpu,  # fuse cat into its neighbours
     }
-    known = torch._inductor.list_options()
-    speed = {name: value for name, value in speed.items() if name in known}
-    return torch._inductor.compile(graph, inputs, options | speed | same_noise)
+    return torch._inductor.compile(graph, inputs, options)
 
 
-def _rewrite_linears(graph: torch.fx.Graph) -> None:
+def fusable_linear(x: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
     """SPEED: the bias fuses into the next kernel, and so does all of a layer too thin for a matmul."""
-
-    def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        side = len(weight) if x.is_cpu else min(weight.shape)  # weight is [out, in]
-        out = (x.unsqueeze(-2) * weight).sum(-1) if side < 8 else x @ weight.T
-        return out if bias is None else out + bias
-
-    for node in graph.find_nodes(op="call_function", target=nn.functional.linear):
-        node.target = linear
+    side = len(weight) if x.is_cpu else min(weight.shape)  # weight is [out, in]
+    out = (x.unsqueeze(-2) * weight).sum(-1) if side < 8 else x @ weight.T
+    return out if bias is None else out + bias
 
 
-def _at_fixed_addresses(fn: Callable, device: str) -> Callable:
+def at_fixed_addresses(fn: Callable, device: str) -> Callable:
     """fn, on a lasting copy of each tensor argument, since a CUDA graph reads the addresses that it recorded."""
     slot = functools.cache(lambda i, shape, dtype: torch.empty(shape, dtype=dtype, device=device))
     written = set()  # the arguments that fn changes in place
@@ -746,10 +652,9 @@ def _at_fixed_addresses(fn: Callable, device: str) -> Callable:
                 fixed[i] = slot(i, x.shape, x.dtype).copy_(x, non_blocking=True)
                 versions[i] = fixed[i]._version
         out = fn(*fixed)
-        for i, version in versions.items():
-            if i in written or fixed[i]._version != version:
-                written.add(i)
-                inputs[i].copy_(fixed[i])
+        written.update(i for i in versions if fixed[i]._version != versions[i])
+        for i in written:
+            inputs[i].copy_(fixed[i])
         return out
 
     return call
@@ -762,13 +667,14 @@ class CudaGraph:
     """
 
     replays = 0  # of all graphs; a replay writes to tensors without raising their _version
+    graph: Any
+    out: Any
 
-    def __init__(self, fn: Callable) -> None:
+    def __init__(self, fn: Callable, names: list[str]) -> None:
         self.fn = fn
-        self.stream = torch.cuda.Stream()
+        self.names = names  # of its inputs
         self.addresses = [-1]  # of the recorded inputs; this matches no call
         self.misses = 0  # calls in a row that had to record
-        warnings.filterwarnings("error", "The CUDA Graph is empty")  # replaying it would train nothing
 
     def __call__(self, *tensors: Tensor) -> Any:
         """Replay, or record again if a tensor has moved."""
@@ -779,229 +685,618 @@ class CudaGraph:
             self.misses = 0
             return self.out
         if len({x.device for x in tensors}) > 1:
-            raise UserError("A tensor isn't on --device. Make it an nn.Buffer.")
+            raise UserError("A tensor is off the GPU. Make it an nn.Buffer, so that it moves with the agent.")
         if self.misses == 8:
-            raise UserError("A tensor is replaced at every call. Keep one, and copy_() into it.")
+            moved = [name for name, old, new in zip(self.names, self.addresses, addresses) if old != new]
+            raise UserError(f"{moved} is a new tensor at every call. Make it once, and copy_() into it.")
 
-        self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):  # this call's real work, and the warm-up
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):  # this call's real work, and the warm-up
             out = self.fn(*tensors)
         self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph, stream=self.stream):  # records, and runs no kernel
+        # Recording runs no kernel. A simulator's threads may use the GPU meanwhile.
+        with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
             self.out = self.fn(*tensors)
         self.addresses = addresses
         self.misses += 1
         return out
 
 
-def _choose_matmuls(args: Args, log: "Log") -> None:
-    """--tf32, or else the fastest that keep float32, until the log closes."""
+def has_onednn(args: Args) -> bool:
+    cpu = torch.cpu.get_capabilities()
+    return args.device == "cpu" and "AMD" in str(cpu) and bool(cpu.get("avx512_bf16"))
+
+
+def use_onednn(run: "Run") -> None:
+    """SPEED: on AMD, oneDNN uses AVX-512 and torch's usual MKL doesn't. Allowing bf16 is the only way to pick it."""
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    run.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+    matmul.fp32_precision = "bf16"  # without AMX it stays in float32
+    x = torch.full((256, 256), 1 + 2**-20)  # fewer bits would round this to 1
+    if not x.equal(x @ torch.eye(256)):
+        raise UserError("oneDNN would round float32 on this CPU. Add --no-onednn.")
+
+
+# -------- Below are the envs as the agent sees them, and their evaluation. --------
+
+
+class Envs:
+    """Any Gymnasium vector env, as flat tensors on the device. It sums what the log needs there too."""
+
+    def __init__(self, env: Any, args: Args) -> None:
+        self.env = self.own = env  # `own` is under all of make_env's wrappers
+        self.args = args
+        self.close = env.close
+        self.device = args.device
+        self.mode = env.metadata.get("autoreset_mode")
+        self.mode = self.mode and gym.vector.AutoresetMode(self.mode).value
+        if self.mode == "Disabled" or env.num_envs != args.num_envs:
+            raise UserError(f"The env must be {args.num_envs} envs that reset themselves. Check make_env.")
+        self.own_reward = None
+        while isinstance(self.own, gym.vector.VectorWrapper):
+            refuse_wrapper(hasattr(self.own, "obs_rms"))
+            self.own = self.own.env
+        if "wrappers" in getattr(getattr(self.own, "spec", None), "kwargs", ()):  # make_vec's, around each env
+            refuse_wrapper(any(self.own.call("has_wrapper_attr", x)[0] for x in ("obs_rms", "reward", "return_rms")))
+        if self.own is not env:
+            self.own.step = functools.partial(self.keep_reward, self.own.step)
+
+        self.observation_space = space = env.single_observation_space
+        self.action_space = box = env.single_action_space
+        self.spaces = {"observation_space": str(space), "action_space": str(box)}
+        if isinstance(space, gym.spaces.Dict):
+            actor, critic = entries(args, space)
+            self.observation_space = gym.spaces.Dict([(key, space[key]) for key in actor + critic])
+        units = (box.start, 1, -(2**31), 2**31) if isinstance(box, gym.spaces.Discrete) else None
+        units = units or (*action_units(args, box), box.low, box.high)
+        self.units = [torch.tensor(np.array(x), device=self.device) for x in units]
+        self.dtype = torch.from_numpy(np.zeros(1, box.dtype)).dtype
+
+        zeros = functools.partial(torch.zeros, device=self.device)
+        self.obs = zeros(args.num_envs, gym.spaces.flatdim(self.observation_space))  # what to act on
+        self.flags = zeros(2, args.num_envs, dtype=torch.bool)  # has the episode ended; is the next step no transition
+        self.running = zeros(3, args.num_envs)  # each episode's return, length and success
+        self.streak = zeros(args.num_envs)  # NaN steps in a row
+        self.sums = zeros(6)  # what `summary` reads
+        self.terms: dict = {}  # the sum and count of each number in info["log"]
+        self.judged = False  # whether the env tells of success
+        self.account = in_a_graph(self.count_step, args)
+        self.say_once = functools.cache(say)
+        self.seed = 0  # of the last reset
+        self.twin: Envs | None = None  # other envs, for evaluation
+
+    def keep_reward(self, step: Callable, action: Any) -> tuple:
+        outcome = step(action)
+        self.own_reward = as_tensor(outcome[1]).clone()
+        return outcome
+
+    def reset(self, seed: int) -> None:
+        """Start an episode in every env."""
+        self.seed = seed
+        obs, _ = unseeded(self.env.reset, seed=seed)
+        with explain("Can't read the observations", "Give finite Box, Discrete, Dict or Tuple ones."):
+            self.obs.copy_(self.flat(self.observation_space, obs))
+            np.asarray_chkfinite(self.obs.cpu())
+        example = torch.utils._pytree.tree_leaves(obs)[0]  # actions go back as this kind of array
+        self.arrays = None if isinstance(example, Tensor) else example.__array_namespace__()  # NumPy or JAX
+        self.home = as_tensor(example).device
+        self.flags.zero_()
+        self.running.zero_()
+
+    def step(self, action: Tensor) -> tuple[Tensor, ...]:
+        """next_obs [N, O], then reward, terminated, truncated and real, [N] each, until the next call.
+
+        next_obs is the true final observation where an episode ends. A row that isn't `real` is no transition.
+        """
+        action = self.to_env(action).to(self.home)
+        action = self.arrays.from_dlpack(action) if self.arrays else action
+        obs, *outcome, info = self.env.step(action) if self.args.compile_env else unseeded(self.env.step, action)
+        self.add_terms(info.get("log", {}))
+        last_info = info | info.get("final_info", {})
+        success = last_info.get("is_success", last_info.get("success"))
+        self.judged |= success is not None
+        obs = self.flat(self.observation_space, obs)
+        columns = [*outcome, self.own_reward, success]
+        columns = [x if x is None else as_tensor(x).to(self.device).flatten() for x in columns]
+        return self.account(obs, self.final_obs(obs, info), *columns)
+
+    def to_env(self, action: Tensor) -> Tensor:
+        """A new tensor, so the env may read it late."""
+        centre, radius, low, high = self.units
+        action = action.nan_to_num()  # the log reports a divergence, which needn't crash the env
+        return (centre + radius * action).clamp(low, high).to(self.dtype)
+
+    def add_terms(self, log: dict) -> None:
+        for key, x in log.items():
+            if not key.startswith("_") and not isinstance(x, str | dict):  # _key says which envs gave key
+                x = as_tensor(x).float()
+                term = torch.stack([x.nansum(), as_tensor(log.get(f"_{key}", ~x.isnan())).sum()])
+                self.terms[key] = self.terms[key].add_(term) if key in self.terms else term
+
+    def final_obs(self, obs: Tensor, info: dict) -> Tensor | None:
+        """[N, O], with the final observation where an episode has ended. None if the env gives none."""
+        final: Any = None if self.mode == "NextStep" else info.get("final_obs", info.get("final_observation"))
+        space = self.observation_space
+        if not isinstance(final, np.ndarray) or final.dtype != object:
+            return None if final is None else self.flat(space, final)
+        rows = [i for i, x in enumerate(final) if x is not None]  # Gymnasium's own envs list just those
+        batch: Any = gym.vector.utils.create_empty_array(space, len(rows))
+        obs = obs.clone()
+        obs[rows] = self.flat(space, gym.vector.utils.concatenate(space, final[rows], batch))
+        return obs
+
+    def count_step(self, obs: Tensor, final: Tensor | None, *columns: Any) -> tuple[Tensor, ...]:
+        reward, terminated, truncated, own_reward, success = columns
+        ended, idle = self.flags.clone()
+        next_step = final is None and self.mode != "SameStep"  # then the step after an end only resets
+        played = ~(ended & idle) if next_step else torch.ones_like(ended)
+        terminated = played & terminated.bool()
+        truncated = played & truncated.bool()
+        done = terminated | truncated
+        unknown = truncated & ~terminated & (final is None and not next_step)
+        final = obs if next_step else self.obs if final is None else final  # at worst, the state before the step
+        next_obs = torch.where(done[:, None], final, obs)
+        broken = played & ~(reward + next_obs.sum(1)).isfinite()
+        real = ~idle & ~broken
+
+        own_reward = torch.where(played & ~broken, reward if own_reward is None else own_reward, 0)
+        self.running[:2] = self.running[:2] * ~ended + torch.stack([own_reward, played])
+        self.running[2] = torch.zeros_like(done) if success is None else success
+        self.sums += torch.stack([*(self.running * done), done, unknown, broken]).sum(1)
+        self.streak.copy_(torch.where(played, (self.streak + 1) * broken, self.streak))
+        idle = (done & next_step) | ~obs.sum(1).isfinite()
+        self.flags.copy_(torch.stack([done, idle]))
+        self.obs.copy_(torch.where(idle[:, None], 0, obs))
+        next_obs = torch.where(real[:, None], next_obs, 0)
+        return next_obs, torch.where(real, reward.float(), 0), terminated, truncated, real
+
+    def flat(self, space: Any, x: Any) -> Tensor:
+        """A batch of observations as [N, O], with what only the critic sees at the end."""
+        if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+            parts = enumerate(space) if isinstance(space, gym.spaces.Tuple) else space.items()
+            return torch.cat([self.flat(part, x[key]) for key, part in parts], dim=1)
+        x = as_tensor(x).to(self.device)
+        if isinstance(space, gym.spaces.Discrete):
+            x = nn.functional.one_hot(x.long() - int(space.start), int(space.n))
+        return x.reshape(len(x), -1).float()
+
+    def summary(self, run: "Run", step: int) -> dict[str, float]:
+        """If a row of the log is due, the means since the last. Only this waits for the device."""
+        every = self.args.log_every or math.inf
+        if step < self.args.total_timesteps and step // every == run.step // every:
+            return {}
+        if self.streak.max() >= 10:
+            raise UserError(f"By step {step}, env {self.streak.argmax()} keeps giving NaNs. Fix it, then --resume.")
+        total, length, successes, count, unknown, broken = self.sums.tolist()
+        row = {f"info/{key}": float(x[0] / x[1]) for key, x in self.terms.items() if x[1]}
+        for x in (self.sums, *self.terms.values()):
+            x.zero_()
+        if unknown:
+            self.say_once('The env gives no info["final_obs"], so a time limit bootstraps from the state before it.')
+        if broken:
+            row["charts/nan_rows"] = broken
+        if count:
+            row["charts/episodes"] = count
+            row["charts/episodic_return"] = total / count
+            row["charts/episodic_length"] = length / count
+            run.episodes = [row]
+        if count and self.judged:
+            row["charts/success_rate"] = successes / count
+        return row
+
+    def stateful(self) -> Any:
+        """The outermost layer that has a state_dict(), as an env with a curriculum may."""
+        env = self.env
+        while hasattr(env, "env") and not hasattr(env, "state_dict"):
+            env = env.env
+        return env if hasattr(env, "state_dict") else getattr(env, "unwrapped", env)
+
+    def state_dict(self) -> dict:
+        return copy.deepcopy(getattr(self.stateful(), "state_dict", dict)())
+
+    def load_state_dict(self, state: dict) -> None:
+        if state:
+            self.stateful().load_state_dict(copy.deepcopy(state))
+
+
+def refuse_wrapper(found: bool) -> None:
+    if found:
+        raise UserError("Use --norm-obs for NormalizeObservation, and gym.wrappers.vector's to change rewards.")
+
+
+def as_tensor(x: Any) -> Tensor:
+    """A number, or an array of NumPy, torch or JAX. It may share the env's memory."""
+    if isinstance(x, Tensor):
+        return x.detach()
+    return torch.from_dlpack(x) if "jax" in type(x).__module__ else torch.from_numpy(np.array(x))
+
+
+def entries(args: Args, space: gym.spaces.Dict) -> tuple[list[str], list[str]]:
+    """The keys that the actor sees, and those that only the critic does."""
+    hidden = args.critic_obs or ("critic", "privileged_state")
+    actor = list(args.actor_obs) or [key for key in space.spaces if key not in hidden]
+    critic = [key for key in args.critic_obs or space.spaces if key not in actor]
+    settled = len(actor) == 1 or args.actor_obs or args.critic_obs
+    if not actor or not settled or not space.keys() >= {*actor, *critic}:
+        raise UserError(f"The observation has {list(space.spaces)}. Name the actor's entries with --actor-obs.")
+    return actor, critic
+
+
+def actor_width(args: Args, space: gym.Space) -> int:
+    """How many of a flat observation's first columns the actor sees."""
+    if not isinstance(space, gym.spaces.Dict):
+        return gym.spaces.flatdim(space)
+    return sum(gym.spaces.flatdim(space[key]) for key in entries(args, space)[0])
+
+
+def open_envs(args: Args) -> Envs:
+    """The envs that training steps."""
+    if hasattr(os, "fork"):
+        prepare_workers()
+    envs = Envs(make_env(args), args)
+    envs.reset(seed=args.seed % 2**30)
+    if isinstance(envs.observation_space, gym.spaces.Dict):
+        actor, critic = entries(args, envs.observation_space)
+        say(f"The actor sees {actor}, and the critic {actor + critic}.")
+    if args.eval_env_kwargs:
+        envs.twin = Envs(make_env(dataclasses.replace(args, env_kwargs=args.env_kwargs | args.eval_env_kwargs)), args)
+    seed_all(args.seed)  # again, as some envs seed too
+    return envs
+
+
+@functools.cache
+def prepare_workers() -> None:
+    """A forked env would share its siblings' generators, and hang on torch's threads, which it doesn't inherit."""
+
+    def start() -> None:
+        torch.set_num_threads(1)
+        seed_all(np.random.randint(2**31))
+
+    os.register_at_fork(before=np.random.rand, after_in_child=start)
+
+
+def start(run: "Run", args: Args, envs: Envs, **parts: Any) -> None:
+    """Open the run, which under --resume restores the parts and the env's own state."""
+    run.callback(envs.close)
     if args.tf32:
-        log.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        torch.set_float32_matmul_precision("high")
-    elif args.compile and args.device == "cpu" and "AMD" in str(torch.cpu.get_capabilities()):
-        # SPEED: oneDNN uses AMD's AVX-512 and MKL doesn't. Allowing bf16 is torch's only way to pick it.
-        matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-        log.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-        matmul.fp32_precision = "bf16"
-        x = torch.full((256, 256), 1 + 2**-20)  # fewer bits would round this to 1
-        if not x.equal(x @ torch.eye(256)):
-            matmul.fp32_precision = "ieee"
+        matmul = torch.backends.cuda.matmul
+        run.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+        matmul.fp32_precision = "tf32"
+    run.start(args, envs, envs=envs, **parts)
+    envs.reset(seed=run.seed)
 
 
-def tune_cpu(args: Args) -> None:
-    """Settings for the whole process."""
-    torch.set_num_threads(args.num_threads)
-    threadpoolctl.threadpool_limits(args.num_threads)  # NumPy's BLAS has threads of its own
-    # SPEED: glibc gives freed memory back to the kernel, and the next update faults it in again.
-    # Once it has freed a block this big, it keeps the smaller ones.
-    np.empty(30_000_000, np.uint8)
+def play(agent: Agent, args: Args, envs: Envs) -> Iterator[dict]:
+    """The rows of greedy episodes, on training's own envs: a simulator may allow no others.
+
+    Every env plays as many, since the first to end would favour short ones. Then training's episodes start anew.
+    """
+    envs = envs.twin or envs
+    state = envs.state_dict()
+    seed, sums, terms = copy.deepcopy((envs.seed, envs.sums, envs.terms))
+    for first in range(0, args.eval_episodes, args.num_envs):
+        envs.reset(seed=1_000_000 + first)
+        result = envs.running.clone()
+        over = envs.flags[0].clone()
+        for _ in range(args.eval_max_steps):
+            envs.step(agent.greedy(agent.obs_norm(envs.obs)))
+            result = torch.where(over, result, envs.running)
+            over |= envs.flags[0]
+            if over.all():
+                break
+        envs.load_state_dict(state)  # a curriculum learns nothing from evaluation
+        for total, _, success in result.T.tolist():
+            yield {"charts/episodic_return": total} | ({"info/is_success": success} if envs.judged else {})
+    envs.reset(seed=seed + args.num_envs)
+    envs.sums.copy_(sums)
+    for key, x in envs.terms.items():
+        x.copy_(terms.get(key, 0))
 
 
-def _set_up(args: Args) -> None:
-    """Check that this machine can do the run, and seed it."""
-    with _explain(f"Can't use --device {args.device}", "Use --device cpu."):
+# -------- Below is the run: its set-up, its folder and the command line. It is the same in every script. --------
+
+FILE = Path(globals().get("__file__", "notebook"))
+SOURCE = FILE.read_bytes() if FILE.is_file() else b""  # now, as the file may be edited during a run
+PER_LAUNCH = f"{TOOLS['switches']} baseline device num_threads run_dir resume".split()  # a resume doesn't recall these
+MAY_CHANGE = "total_timesteps|async_envs|track|exp_name|modules|init_from|eval_.*|wandb_.*|.*_every"  # in a resume
+
+
+def set_up(args: Args) -> None:
+    """Check that this machine can do the run, and tune the process for it."""
+    with explain(f"Can't use --device {args.device}", "Use --device cpu."):
         device = torch.zeros(1, device=args.device).device
     if device.type == "cuda":
         torch.cuda.set_device(device)  # streams and graphs belong to the current device
-        if args.compile and not args.cudagraphs:
-            print("Add --cudagraphs: a graph launches all of an update's kernels at once, which is faster.")
-    elif args.cudagraphs:
-        raise UserError("--cudagraphs needs a CUDA GPU. Add --device cuda, or drop --cudagraphs.")
-    if args.compile:
-        from torch._inductor.cpp_builder import get_cpp_compiler  # private; compiling would ask it later
-
-        with _explain("Can't compile", "Install g++, or drop --compile."):
-            get_cpp_compiler()
+    if args.cudagraphs:
+        with explain("--cudagraphs needs a CUDA GPU", "Add --device cuda."):
+            torch.cuda.Stream(device)
+    if args.compile and not shutil.which(os.getenv("CXX", "g++")):
+        raise UserError("--compile needs a C++ compiler. Install g++ and Python's headers, or set CXX.")
     if args.compile or args.cudagraphs:
+        gc.set_threshold(200_000)  # tracing makes millions of objects, and few are garbage
         torch.compiler.reset()  # earlier runs in this process would count as recompiles
-    tune_cpu(args)
-    _seed(args.seed)
+    torch.set_num_threads(args.num_threads)
+    np.empty(30_000_000, np.uint8)  # once glibc has freed a block this big, it keeps smaller ones for reuse
+    sys.path.append("")  # --env-id may name a module in the current folder
+    seed_all(args.seed)
 
 
-def _unseeding(fn: Callable) -> Callable:
-    """fn, after which the global generators start anew if it has seeded them. Or runs would repeat."""
-    clean_calls = 0
-
-    def state() -> int:
-        return zlib.crc32(pickle.dumps([random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()]))
-
-    def call(*inputs: object, **options: object) -> object:
-        nonlocal clean_calls
-        if clean_calls == 2:  # looking takes longer than most resets
-            return fn(*inputs, **options)
-        before = state()
-        out = fn(*inputs, **options)
-        if state() == before:
-            clean_calls += 1
-        else:
-            _seed(before)
-        return out
-
-    return call
-
-
-def _seed(seed: int) -> None:
+def seed_all(*entropy: int) -> int:
+    """Seed the global generators with a hash of these numbers. Returns another such hash."""
+    seed, other = np.random.SeedSequence(entropy).generate_state(2).tolist()
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+    return other // 4  # some simulators take only 31 bits, and add an env's index
 
 
-_FILE = Path(globals().get("__file__", "notebook"))
-_SOURCE = _FILE.read_bytes() if _FILE.is_file() else b""  # now, as the file may be edited during a run
+def unseeded(method: Callable, *inputs: object, **options: object) -> Any:
+    """Call an env's method. If that seeds torch, our noise would repeat, so seed it anew."""
+    seed = torch.default_generator.initial_seed()
+    out = method(*inputs, **options)
+    if torch.default_generator.initial_seed() != seed:
+        seed_all(seed)
+    return out
 
 
-class Log(contextlib.ExitStack):
-    """The run's folder, its progress line, and wandb under --track.
+class Run(contextlib.ExitStack):
+    """The run's folder, its progress line, its evaluations, and wandb under --track."""
 
-    However its `with` block ends, it saves `parts`: the agent, and all else with a state_dict().
-    """
+    step = 0  # env steps that the weights have seen
+    updates = 0  # for the training loop to count
+    signal = 0  # the number of one that has asked the run to stop
+    unwritten = b""  # rows that wait for disk space
+    wandb: Any = None
 
-    def __init__(self, args: Args, env: Any = None, **parts: Any) -> None:
-        super().__init__()
+    def start(self, args: Args, env: Any, **parts: Any) -> None:
+        """Every ten minutes, and however the `with` block ends, it saves `parts`: all that has a state_dict()."""
         self.args = args
-        self.parts = parts
+        self.env = env
+        self.agent = parts["agent"]
+        # The agent's own state_dict() leaves out what is no nn.Module, such as torch.optim's optimizers.
+        self.parts = parts | {name: x for name, x in vars(self.agent).items() if hasattr(x, "state_dict")}
         self.began = time.time()
-        self.step = 0  # env steps that the weights have seen
-        self.last = (0, self.began)  # the step and time of the last progress line
-        self.returns: list[float] = []  # of the last 20 episodes
+        self.episodes: list[dict] = []  # the rows of the last 100
+        self.kept: dict = {}  # numbers and tensors of yours that a resume should find again
+        require_owned(self.agent)
+        if args.onednn:
+            use_onednn(self)
 
-        name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{_FILE.stem}__{args.seed}__{self.began}")
-        self.dir = Path(args.run_dir or f"runs/{name}")
-        for file in ("config.json", "metrics.jsonl", "script.py", "weights.pt"):
-            if (self.dir / file).exists():
-                raise UserError(f"{self.dir} already holds a run. Choose another --run-dir.")
-        self.dir.mkdir(parents=True, exist_ok=True)
-        config = vars(args) | {"exp_name": _FILE.stem, "modules": _sibling_modules()}
-        config["env_kwargs_typed"] = repr(args.env_kwargs)  # JSON has no tuples
-        if env:
-            config |= env.metadata.get("spaces", {})
-        if "NormalizeObservation" in str(env):
-            print("NormalizeObservation's statistics won't be saved. Keep them in the Agent, as buffers.")
+        label = args.exp_name or FILE.stem
+        self.config = json.loads(json.dumps(vars(args) | env.spaces | {"exp_name": label, "format": 3}, default=str))
+        name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{label}__{args.seed}__{self.began}")
+        self.dir = self.agent.run_dir = Path(args.run_dir or f"runs/{name}")
+        with explain(f"Can't use {self.dir}", "Is another run using it, or is the disk full?"):
+            self.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
+            self.file = self.enter_context((self.dir / "metrics.jsonl").open("a+b", buffering=0))
+        if (self.dir / "config.json").exists():
+            self.restore()
+        elif args.init_from:
+            self.init_from(Path(args.init_from))
+        self.seed = seed_all(args.seed, self.step)  # for the envs
+        self.last = (self.step, time.time())  # of the last progress line
+        say(f"{self.dir}: from step {self.step}")
+        if self.step >= args.total_timesteps:
+            return  # a finished run stays as it is
+
         if args.track:
-            self._track(name, config)
-        self.file = self.enter_context((self.dir / "metrics.jsonl").open("x", buffering=1))
-        (self.dir / "config.json").write_text(json.dumps(config, indent=1, default=repr))
-        (self.dir / "script.py").write_bytes(_SOURCE)
-        if args.track:
-            self.wandb.save(self.dir / "script.py", self.dir, glob=False)
+            self.track(label, name)
+        self.checkpoint()  # before config.json, so that every folder with one can be resumed
+        script = self.dir / "script.py"
+        if script.exists() and script.read_bytes() != SOURCE:
+            script.replace(self.dir / f"script-until-{self.step}.py")
+        write_whole(script, Path.write_bytes, SOURCE)
+        self.config["modules"] = checksums() | self.config.get("modules", {})  # an edit stays on record
+        write_whole(self.dir / "config.json", Path.write_text, json.dumps(self.config, indent=1))
+        if self.wandb:
+            self.wandb.save(script, self.dir, glob=False)
+        for number in signal.valid_signals() & {1, 2, 15}:  # SIGHUP, SIGINT and SIGTERM
+            with contextlib.suppress(ValueError):  # only the main thread may handle one
+                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                    self.callback(signal.signal, number, signal.signal(number, self.stop))
+        self.callback(self.checkpoint)
+        self.push(lambda error, *_: None if error else self.evaluate())
 
-        self.callback(self._save, self.dir / "weights.pt")
-        with contextlib.suppress(ValueError):  # only the main thread may handle a signal
-            previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # and so save
-            self.callback(signal.signal, signal.SIGTERM, previous)
+    def stop(self, number: int, _frame: object) -> None:
+        """The first signal lets the step finish."""
+        if self.signal:
+            sys.exit(128 + number)
+        self.signal = number
 
-    def _track(self, name: str, config: dict) -> None:
+    def track(self, label: str, name: str) -> None:
         """Join the caller's wandb run, or start one in a group with this setting's other seeds."""
         import wandb
 
-        self.wandb: Any = wandb.run
+        self.wandb = wandb.run
         if not self.wandb:
-            setting = zlib.crc32(repr(vars(self.args) | {"seed": 0, "run_dir": ""}).encode() + _SOURCE)
-            self.wandb = wandb.init(
-                project=os.getenv("WANDB_PROJECT", "briskrl"),
-                group=os.getenv("WANDB_RUN_GROUP", f"{self.args.env_id}__{_FILE.stem}__{setting:x}"),
-                name=os.getenv("WANDB_NAME", name),
-                dir=self.dir,
-            )
+            setting = zlib.crc32(repr(self.config | {"seed": 0, "run_dir": "", "resume": False}).encode() + SOURCE)
+            project = self.args.wandb_project_name or os.getenv("WANDB_PROJECT", "briskrl")
+            group = os.getenv("WANDB_RUN_GROUP", f"{self.args.env_id}__{label}__{setting:x}")
+            project, group, name = self.config.get("wandb_run", (project, group, os.getenv("WANDB_NAME", name)))
+            with explain("wandb can't start", "Run wandb login, or set WANDB_MODE=offline."):
+                self.wandb = wandb.init(
+                    project=project,
+                    entity=self.args.wandb_entity,
+                    group=group,
+                    name=name,
+                    id=self.config.get("wandb_id"),
+                    resume="allow",
+                    dir=self.dir,
+                )
             self.push(lambda _, error, __: self.wandb.finish(int(error is not None)))
-        config["wandb_run"] = self.wandb.project, self.wandb.group, self.wandb.name
-        self.wandb.config.update(config, allow_val_change=True)
-        self.wandb.define_metric("*", step_metric="global_step")  # rows with one wandb step would merge
+        self.config.update(wandb_id=self.wandb.id, wandb_run=[self.wandb.project, self.wandb.group, self.wandb.name])
+        self.wandb.config.update(self.config, allow_val_change=True)
+        self.wandb.define_metric("*", step_metric="global_step")  # wandb's own step can't go back after a resume
 
     def write(self, step: int, row: dict) -> None:
         """Add one row to metrics.jsonl. A tensor becomes a number, or a list."""
         row = {"global_step": step, "charts/wall_time": time.time() - self.began} | row
         line = json.dumps(row, default=lambda x: x.squeeze().tolist())
-        print(line, file=self.file)
-        if self.args.track:
+        self.unwritten += f"{line}\n".encode()
+        with contextlib.suppress(OSError):
+            self.unwritten = self.unwritten[self.file.write(self.unwritten) :]
+        if self.wandb:
             self.wandb.log(json.loads(line))
 
-    def record(self, step: int, info: dict, stats: dict | None = None) -> None:
-        """Log the episode if it has just ended. With `stats`, also log and save whatever is due."""
-        if episode := info.get("episode"):
-            self.returns = [*self.returns[-19:], episode["r"]]
-            self.write(step, {"charts/episodic_return": episode["r"], "charts/episodic_length": episode["l"]})
-        if stats is None:
-            return
-        before = self.step
+    def log_episode(self, step: int, row: dict | None) -> None:
+        if row:
+            self.episodes = [*self.episodes[-99:], row]
+            self.write(step, row | success_rate(self.episodes, "charts"))
+
+    def record(self, step: int, stats: dict) -> None:
+        """Do whatever is due, now that the weights have seen `step` env steps."""
+        args = self.args
+        taken = step - self.step
         self.step = step
-        if 0 < self.args.log_every <= step - self.last[0] or step >= self.args.total_timesteps:
-            self._report(step, stats)
-        every = self.args.save_every
-        if every and step // every > before // every:
-            self._save(self.dir / f"snapshots/{step}.pt")
+        last = step >= args.total_timesteps
+        if last or (args.log_every and step % args.log_every < taken):
+            self.report(stats)
+        if args.eval_every and step % args.eval_every < taken and not last:
+            self.evaluate()
+        try:
+            if args.save_every and step % args.save_every < taken:
+                self.save(f"snapshots/{step}.pt")
+            if time.time() > self.saved_at + 600:
+                self.checkpoint()
+        except UserError as error:
+            say(f"Training goes on, and will try again. {error}")
+        if self.signal:
+            sys.exit(128 + self.signal)
 
-    def _report(self, step: int, stats: dict) -> None:
+    def report(self, stats: dict) -> None:
         if not all(torch.as_tensor(x).isfinite().all() for name, x in stats.items() if "loss" in name):
-            raise UserError(f"The loss is NaN or infinite by step {step}. Lower the learning rate.")
+            raise UserError(f"The loss is NaN or infinite by step {self.step}. Lower the learning rate.")
         last_step, last_time = self.last
-        sps = (step - last_step) / (time.time() - last_time)
-        self.last = (step, time.time())
-        self.write(step, stats | {"charts/SPS": sps})
-        recent = np.mean(self.returns or math.nan)
-        left = max(self.args.total_timesteps - step, 0) / sps
-        print(f"step {step}  {sps:.0f} steps/s  return {recent:.1f}  {left:.0f} s left", flush=True)
+        sps = (self.step - last_step) / (time.time() - last_time)
+        self.last = (self.step, time.time())
+        self.write(self.step, stats | {"charts/SPS": sps})
+        recent = np.mean([row["charts/episodic_return"] for row in self.episodes[-20:]] or math.nan)
+        self.agent.recent_return = recent
+        left = max(self.args.total_timesteps - self.step, 0) / sps
+        say(f"step {self.step}  {sps:.0f} steps/s  return {recent:.1f}  {left:.0f} s left")
 
-    def _save(self, path: Path) -> None:
-        agent = self.parts["agent"]
-        agent.run_dir = self.dir
-        agent.recent_return = np.mean(self.returns or math.nan)
-        if any(p.isnan().any() for p in agent.parameters()):
+    def evaluate(self) -> None:
+        """Greedy episodes, which leave the agent and the generators as they were."""
+        if not self.args.eval_episodes:
+            return
+        kind = torch.device(self.args.device).type
+        forked = torch.random.fork_rng([] if kind == "cpu" else [self.args.device], device_type=kind)
+        with contextlib.ExitStack() as stack, forked, torch.no_grad():
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
+            for module in self.agent.modules():
+                stack.callback(setattr, module, "training", module.training)
+            seed_all(0)
+            rows = list(play(self.agent.eval(), self.args, self.env))
+        returns = [row["charts/episodic_return"] for row in rows]
+        for value in returns[: self.args.eval_episodes]:
+            self.write(self.step, {"eval/episodic_return": value})
+        summary = {"eval/return_mean": np.mean(returns), "eval/return_std": np.std(returns)}
+        for key in {key for row in rows for key in row if key.startswith("info/")}:
+            summary[f"eval/{key}"] = np.mean([row[key] for row in rows if key in row])
+        self.write(self.step, summary | success_rate(rows, "eval"))
+        say(f"step {self.step}: greedy return {np.mean(returns):.1f}")
+
+    def save(self, name: str, without: str = "replay") -> None:
+        if any(p.isnan().any() for p in self.agent.parameters()):
             raise UserError(f"The weights are NaN by step {self.step}. Lower the learning rate.")
-        state = {name: part.state_dict() for name, part in self.parts.items()}
-        partial = path.with_suffix(".partial")  # so that a file appears whole or not at all
-        with _explain(f"Can't write {path}", "Free some disk space."):
+        state = {key: part.state_dict() for key, part in self.parts.items() if key != without}
+        state["global_step"] = self.step
+        state["run"] = self.updates, self.kept, time.time() - self.began, self.file.tell()
+        write_whole(self.dir / name, lambda path, state: torch.save(state, path), state)
+
+    def checkpoint(self) -> None:
+        self.saved_at = time.time()
+        self.save("checkpoint.pt", without="")
+        self.save("weights.pt")
+
+    def restore(self) -> None:
+        saved = read_config(self.dir)
+        if not self.args.resume:
+            raise UserError(f"{self.dir} already holds a run. Add --resume, or choose another --run-dir.")
+        if saved.get("format") != 3:
+            command = "python {0}/script.py --run-dir {0} --resume".format(shlex.quote(str(self.dir)))
+            raise UserError(f"An earlier script wrote this run. Use `{command}`, or `briskrl convert`.")
+        for name, value in saved.items():
+            if name not in PER_LAUNCH and not re.fullmatch(MAY_CHANGE, name) and value != self.config.get(name):
+                raise UserError(f"This run has {name} = {value}. Keep that, or start anew with --init-from.")
+        self.config = saved | self.config
+        with explain(f"Can't restore {self.dir}/checkpoint.pt", "Use the folder's script.py, or --init-from."):
+            state = torch.load(self.dir / "checkpoint.pt", "cpu")
+            for name, part in self.parts.items():
+                part.load_state_dict(state[name])
+        self.step = state["global_step"]
+        self.updates, self.kept, seconds, logged = state["run"]
+        self.began -= seconds
+        self.file.seek(logged)
+        if late := self.file.read():  # rows from after the checkpoint, which will be redone
+            write_whole(self.dir / f"metrics-dropped-{time.time_ns()}.jsonl", Path.write_bytes, late)
+            self.file.truncate(self.file.seek(logged))
+
+    def init_from(self, folder: Path) -> None:
+        """Take a run's weights and normalisers, and none of its optimizers."""
+        saved = read_config(folder)
+        for name in saved.keys() & {"observation_space", "norm_obs", "rescale_actions", "actor_obs", "critic_obs"}:
+            if len({re.sub(r"Box\([^(]*", "", str(x.get(name))) for x in (saved, self.config)}) > 1:  # bounds may move
+                raise UserError(f"The weights in {folder} need {name} = {saved[name]}. Keep that.")
+        with explain(f"Can't start from {folder}", "Give a run of the same networks, or `briskrl convert` it."):
+            state = torch.load(folder / "weights.pt", "cpu")
+            fresh = {name: x for name, x in self.agent.state_dict().items() if "optimizer." in name}
+            self.agent.load_state_dict(state["agent"] | fresh)
+            for name in self.parts.keys() & {"obs_norm", "return_norm"}:
+                self.parts[name].load_state_dict(state[name])
+
+
+def success_rate(rows: list[dict], prefix: str) -> dict:
+    """Nothing, unless some episode has said if it succeeded. One that doesn't say has failed."""
+    said = [row["info/is_success"] for row in rows if "info/is_success" in row]
+    return {f"{prefix}/success_rate": sum(said) / len(rows)} if said else {}
+
+
+def require_owned(agent: nn.Module) -> None:
+    """Layers in a plain list or dict are neither trained nor saved."""
+    owned = {*agent.modules(), *agent.parameters()}
+    for x in torch.utils._pytree.tree_leaves([vars(module) for module in agent.modules()]):
+        if isinstance(x, nn.Module | nn.Parameter) and x not in owned:
+            raise UserError(f"A {type(x).__name__} is in a plain list or dict. Use nn.ModuleList or nn.ParameterList.")
+
+
+def checksums() -> dict:
+    """Of each imported module that isn't installed, so that opening the run can notice an edit."""
+    files = {name: str(getattr(module, "__file__", "")) for name, module in sys.modules.copy().items()}
+    return {
+        name: zlib.crc32(Path(file).read_bytes())
+        for name, file in files.items()
+        if not re.search(r"-packages|/python3\.", file) and os.path.isfile(file)
+    }
+
+
+def read_config(folder: Path) -> dict:
+    with explain(f"Can't read {folder}/config.json", "Give a run's folder."):
+        return json.loads((folder / "config.json").read_bytes())
+
+
+def write_whole(path: Path, write: Callable, content: object) -> None:
+    """The file appears whole, or stays as it was."""
+    partial = path.with_suffix(".partial")
+    try:
+        with explain(f"Can't write {path}", "Free some disk space."):
             path.parent.mkdir(exist_ok=True)
-            torch.save(state | {"global_step": self.step}, partial)
-        partial.replace(path)
-        print(f"Saved {path}")
+            write(partial, content)
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
-class _VectorLog(Log):
-    """A Log whose rows hold the mean and count of the episodes since the last."""
-
-    def __init__(self, args: Args, envs: Envs, agent: Agent) -> None:
-        super().__init__(args, envs.env, agent=agent)
-        self.envs = envs
-        self.callback(envs.close)
-        _choose_matmuls(args, self)
-
-    def _report(self, step: int, stats: dict) -> None:
-        episodes = self.envs.episodes()
-        if episodes:
-            self.returns = [episodes["charts/episodic_return"]]
-        super()._report(step, stats | episodes)
-
-
-def _sibling_modules() -> dict[str, int]:
-    """A checksum of each imported module that isn't installed, so that opening the run can notice an edit."""
-    checksums = {}
-    for name, module in sys.modules.copy().items():
-        file = str(getattr(module, "__file__", ""))
-        if not re.search(r"-packages|/python3\.", file) and os.path.isfile(file):
-            checksums[name] = zlib.crc32(Path(file).read_bytes())
-    return checksums
+def say(text: str) -> None:
+    """print, for a run that a full disk shouldn't end."""
+    with contextlib.suppress(OSError):
+        try:
+            print(text, flush=True)
+        except BrokenPipeError:
+            sys.stdout = None  # or Python would try again as it exits
+            raise UserError("Stopped, as nothing reads the output any more.") from None
 
 
 class UserError(SystemExit, Exception):
@@ -1009,52 +1304,77 @@ class UserError(SystemExit, Exception):
 
 
 @contextlib.contextmanager
-def _explain(problem: str, mend: str) -> Iterator[None]:
+def explain(problem: str, mend: str) -> Iterator:
     """Turn any error in the block into a UserError."""
     try:
         yield
     except Exception as error:
-        cause = str(error).partition("\n")[0]
-        raise UserError(f"{problem} ({cause or repr(error)}). {mend}") from error
+        raise UserError(f"{problem} ({' '.join(str(error).split())[:300]}). {mend}") from error
 
 
-def _require(args: Args, low: float, high: float, names: str) -> None:
+def settle(args: Args, **defaults: bool) -> None:
+    """Fill in the speed switches that weren't named, and check the flags that every script has."""
+    wide = max(args.hidden_sizes, default=0) >= 256  # oneDNN's calls cost more, so small matmuls lose
+    for name, on in ({"onednn": wide and has_onednn(args), "fuse_thin": True} | defaults).items():
+        if getattr(args, name) is None:
+            setattr(args, name, on and not args.baseline)
+    require(args, 0, 1e15, "seed log_every save_every eval_every eval_episodes")
+    require(args, 1, 1e15, "total_timesteps eval_max_steps")
+    require(args, 1, 16_384, "hidden_sizes num_threads")
+    if args.resume and not args.run_dir:
+        raise UserError("--resume needs the run's folder. Add --run-dir.")
+    if repr(json.loads(json.dumps(args.env_kwargs, default=str))) != repr(args.env_kwargs):
+        raise UserError("env_kwargs is saved as JSON, so give only Python's numbers, text, lists and dicts.")
+
+
+def require(args: Args, low: float, high: float, names: str) -> None:
     """Refuse a number outside [low, high] in any of these flags."""
     for name in names.split():
-        for value in np.ravel(getattr(args, name, ())):
+        for value in np.ravel(getattr(args, name)):
             if value is not None and not low <= value <= high:
-                flag = name.replace("_", "-")
-                raise UserError(f"--{flag} is {value}. Choose a value from {low} to {high:.10g}.")
+                raise UserError(f"--{name.replace('_', '-')} is {value}. Choose a value from {low} to {high:.10g}.")
 
 
-def _whole_number(word: str) -> int:
+def whole_number(word: str) -> int:
     if not float(word).is_integer():
         raise ValueError(f"{word} isn't a whole number")
     return int(float(word))
 
 
 def parse_args(argv: list[str]) -> Args:
-    """tyro's parser, taught to read an int such as 1e6, and a dict as JSON."""
-
-    def spec(metavar: str, read: Callable) -> Any:
-        return tyro.constructors.PrimitiveConstructorSpec(
-            nargs=1,
-            metavar=metavar,
-            instance_from_str=lambda words: read(*words),
-            is_instance=lambda value: value is not None,
-            str_from_instance=lambda value: [str(value)],
-        )
-
-    specs = {int: spec("INT", _whole_number), dict: spec("JSON", json.loads)}
+    """tyro's parser, taught 1e6, JSON, and what wandb's sweeps write. A resumed run's flags are the defaults."""
+    readers: dict = {int: whole_number, dict: json.loads}
     registry = tyro.constructors.ConstructorRegistry()
-    registry.primitive_rule(lambda info: specs.get(info.type))
-    return tyro.cli(Args, args=argv, description=__doc__, config=[tyro.conf.DisallowNone], registry=registry)
+
+    @registry.primitive_rule
+    def rule(info: Any) -> Any:
+        if read := readers.get(info.type):
+            return tyro.constructors.PrimitiveConstructorSpec(
+                1, info.type.__name__.upper(), lambda words: read(*words), lambda _: True, lambda x: [str(x)]
+            )
+
+    def parse(words: list[str]) -> Args:
+        words = [new for word in words for new in respell(word)]
+        return tyro.cli(Args, args=words, description=__doc__, config=[tyro.conf.DisallowNone], registry=registry)
+
+    args = parse(argv)
+    if not args.resume or not Path(f"{args.run_dir}/config.json").exists():
+        return args
+    saved = read_config(Path(f"{args.run_dir}"))
+    kept = {name: x for name, x in saved.items() if name in vars(args) and name not in PER_LAUNCH and x is not None}
+    return parse([f"--{name}={json.dumps(x) if isinstance(x, dict) else x}" for name, x in kept.items()] + argv)
+
+
+def respell(word: str) -> list[str]:
+    """--flag=False as --no-flag, and --flag=[64, 64] as --flag 64 64."""
+    name, _, value = word.removeprefix("--").partition("=")
+    kind = str(Args.__annotations__.get(name.replace("-", "_")))
+    if "bool" in kind and value.lower() in ("true", "false"):
+        return [f"--{name}" if value.lower() == "true" else f"--no-{name}"]
+    if "tuple" in kind and value.startswith("["):
+        return [f"--{name}", *re.findall(r"[^][', ]+", value)]
+    return [word]
 
 
 if __name__ == "__main__":
-    try:
-        train(parse_args(sys.argv[1:]))
-    except UserError as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    train(parse_args(sys.argv[1:]))
