@@ -11,6 +11,15 @@ def load(folder: str | Path, *, sample: bool = False, epsilon: float = 0.0, devi
     `sample` or `epsilon` is given. `step=` picks a snapshot by its step, or "best". `script=` names a script to use
     in place of the folder's.
     """
-    from briskrl.bench.policy import Policy
+    from briskrl.policy.policy import Policy
 
     return Policy(folder, sample=sample, epsilon=epsilon, device=device, **more)
+
+
+def __getattr__(name: str) -> Any:
+    """SavedRun, which imports torch only when it is asked for."""
+    if name != "SavedRun":
+        raise AttributeError(name)
+    from briskrl.policy.evaluate import SavedRun
+
+    return SavedRun

@@ -1,6 +1,6 @@
 """python -m briskrl COMMAND"""
 
-from briskrl.bench.__main__ import main
+from briskrl.command import main
 
 if __name__ == "__main__":
     main()

@@ -99,7 +99,7 @@ def run_peer(wrap: Callable[[gym.Env], gym.Env], peer: str, algo: str, args: Any
         return wrap(monitor.Monitor(gym.make(args.env_id)))
 
     torch.set_num_threads(args.num_threads)
-    env: Any = vec_env.DummyVecEnv([make] * args.num_envs)
+    env: Any = vec_env.DummyVecEnv([make] * getattr(args, "num_envs", 1))
     if "atari" in algo:
         env = vec_env.VecFrameStack(env, 4)
     if getattr(args, "norm_obs", False):

@@ -9,7 +9,6 @@ import json
 import math
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,9 +19,10 @@ import torch
 import torch.nn.functional as F
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # sweep runs this file by its path
-from bench import peer_models, scripts  # noqa: E402
+from bench import peer_models  # noqa: E402
+from tools.common import loading  # noqa: E402
 
-dqn = scripts.load("dqn")
+dqn = loading.load("dqn")
 
 
 class Logged(gym.wrappers.RecordEpisodeStatistics):
@@ -42,24 +42,21 @@ class Logged(gym.wrappers.RecordEpisodeStatistics):
         return *outcome, info
 
 
-class Agent(torch.nn.Module):
-    """What dqn_fast.py's `evaluate` needs of an agent."""
+class Agent:
+    """What dqn_fast.py's `play` needs of an agent."""
 
-    def __init__(self, policy: Any) -> None:
-        super().__init__()
-        self.policy = policy
+    def __init__(self, model: Any) -> None:
+        self.model = model
 
-    def greedy(self) -> Callable[[np.ndarray], np.ndarray]:
-        return lambda obs: self.policy.predict(obs, deterministic=True)[0]
+    def greedy(self, obs: torch.Tensor) -> torch.Tensor:
+        return self.model.q_net(obs).argmax(-1)
 
 
 def train(args: Any, squared_loss: bool = False) -> None:
     with dqn.explain("Can't import the peer", "Run pip install 'briskrl[peers]', or '.[peers]' in a checkout."):
         from stable_baselines3 import DQN
-    if not args.run_dir or args.num_envs > 1 or args.double_q or args.track or dqn.mode(args) != "eager":
-        raise dqn.UserError("The peer needs --run-dir and eager mode, and has no --num-envs, --double-q or --track.")
-    if args.bf16 or args.init_from:
-        raise dqn.UserError("The peer has no --bf16 or --init-from. Drop them.")
+    if not args.run_dir or args.double_q or args.track or args.compile or args.cudagraphs or args.init_from:
+        raise dqn.UserError("The peer needs --run-dir and eager mode, and has no --double-q, --track or --init-from.")
     folder = Path(args.run_dir)
     if (folder / "metrics.jsonl").exists():
         raise dqn.UserError(f"{folder} already holds a run, and the peer can't resume. Choose another folder.")
@@ -69,20 +66,17 @@ def train(args: Any, squared_loss: bool = False) -> None:
     (folder / "script.py").write_bytes(Path(__file__).read_bytes())
 
     torch.set_num_threads(args.num_threads)
-    env = Logged(dqn.make_env(args))
+    env = Logged(dqn.Episodes(dqn.make_env(args)))
     settings = peer_models.settings("dqn", args, env)
     if squared_loss:
         settings["max_grad_norm"] = math.inf
     model = DQN("MlpPolicy", env, seed=args.seed, device=args.device, **settings)
     with mock.patch.object(F, "smooth_l1_loss", F.mse_loss if squared_loss else F.smooth_l1_loss):  # SB3 has no option
         model.learn(args.total_timesteps)
-    returns = dqn.evaluate(Agent(model.policy), args)
+    returns = [row["charts/episodic_return"] for row in dqn.play(Agent(model), args, env)]
     env.log({"eval/return_mean": float(np.mean(returns))} if returns else {})
     (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in env.rows))
 
 
 if __name__ == "__main__":
-    try:
-        train(dqn.parse_args([word for word in sys.argv[1:] if word != "--squared-loss"]), "--squared-loss" in sys.argv)
-    except dqn.UserError as error:
-        sys.exit(f"error: {error}")
+    train(dqn.parse_args([word for word in sys.argv[1:] if word != "--squared-loss"]), "--squared-loss" in sys.argv)

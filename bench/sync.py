@@ -11,47 +11,38 @@ from pathlib import Path
 
 import tyro
 
-from . import loading
+from tools.common import files, loading
 
-MINIS = "sac_mini td3_mini dqn_mini ppo_mini"
-FULL = "sac td3 dqn ppo dqn_atari ppo_atari ppo_lstm"
+SINGLE = "sac td3 dqn ppo dqn_atari ppo_atari ppo_lstm"
 VECTOR = "ppo_vector sac_vector"
-ALL = f"{MINIS} {VECTOR} {FULL}"
-FOOT = "the foot"
-SHARED = [  # top-level definitions, and the scripts in which they are the same text. So is the full scripts' foot.
-    ("Optimizer CudaGraph _sibling_modules _require", ALL),
-    ("speed_up _trace_whole _mend_dynamo _trace_in_pieces _advice _compile _rewrite_linears", ALL),
-    ("_refusing_hooks _at_fixed_addresses", ALL),
-    ("_takes_arrays _apply _on_arrays", "dqn_mini ppo_mini"),
-    ("numpy_forward _as_numpy", f"dqn_mini ppo_mini {FULL}"),
-    ("has_onednn _onednn_gains onednn_matmuls", f"sac_mini td3_mini {FULL}"),
-    ("_trained_by _unedited", "sac_mini td3_mini sac td3"),
-    ("_batched_forward _on_arrays", "sac_mini td3_mini"),
-    ("_batched_forward _stacked_weights", "sac td3"),
-    ("tune_cpu _set_up _unseeding _seed Log UserError _explain _whole_number parse_args", f"{MINIS} {VECTOR}"),
-    ("_training_env _Adapter _open_log", MINIS),
-    ("Envs _as_tensor _is_privileged _actor_dim _VectorLog _choose_matmuls", VECTOR),
-    ("mlp Actor Critics polyak _trained_by _batched_forward _unedited", "sac_mini sac_vector"),
-    ("linear action_units", "ppo_mini ppo_vector"),
-    ("polyak", "sac_mini td3_mini dqn_mini sac td3 dqn dqn_atari"),
-    ("Replay", "sac_mini td3_mini dqn_mini"),
-    ("make_env mlp Critics train", "sac_mini td3_mini"),
-    ("_MLP", "dqn_mini ppo_mini"),
-    ("Actor", "td3_mini td3"),
-    ("QNetwork Critics make_env", "sac td3"),
-    ("mlp _warn_of_waste", "sac td3 dqn dqn_atari"),
-    ("Batch Replay", "sac td3 dqn"),
-    ("pick epsilon_at", "dqn dqn_atari"),
-    ("linear action_units", "ppo_mini ppo ppo_atari ppo_lstm"),
-    ("Categorical Gaussian gae discounted Normalizer _keep_action_units", "ppo ppo_atari ppo_lstm"),
-    ("Actor _host_copy Critic mlp make_env", "ppo ppo_lstm"),
-    ("Encoder AtariRules atari_settings make_envs _Serve", "ppo_atari dqn_atari"),
+ALL = f"{SINGLE} {VECTOR}"
+RUN = "the run"
+RUN_LINE = "# -------- Below is the run:"  # from here to the end, all the scripts are the same text
+SHARED = [  # top-level definitions, and the scripts in which they are the same text
+    ("Optimizer speed_up one_graph mend_dynamo refusing_hooks inductor fusable_linear", ALL),
+    ("at_fixed_addresses CudaGraph has_onednn use_onednn", ALL),
+    ("on_arrays", SINGLE),
+    ("Episodes finite", "sac td3 dqn ppo ppo_lstm"),
+    ("Episodes finite Encoder make_frames Serve AtariRules", "dqn_atari ppo_atari"),
+    ("play", "sac td3 dqn dqn_atari"),
+    ("in_numpy Array MLP as_numpy", "dqn ppo ppo_atari ppo_lstm"),
+    ("scaled", "sac td3 ppo ppo_atari ppo_lstm"),
+    ("from_zero", "dqn dqn_atari ppo ppo_atari ppo_lstm"),
+    ("polyak", "sac td3 dqn dqn_atari sac_vector"),
+    ("Replay", "sac td3 dqn"),
+    ("make_env", "sac td3"),
+    ("mlp Critics trained_by is_plain_mlp batched_forward", "sac td3 sac_vector"),
+    ("Actor", "sac sac_vector"),
+    ("action_units Normalizer gae", "ppo ppo_atari ppo_lstm"),
+    ("linear learn annealed_rate", "ppo ppo_atari ppo_lstm ppo_vector"),
+    ("make_env Normalizer in_a_graph whole_step Envs as_tensor entries actor_width open_envs prepare_workers", VECTOR),
+    ("start play refuse_wrapper", VECTOR),
 ]
 
 
 @dataclasses.dataclass
 class Options:
-    script: tyro.conf.Positional[str] = ""  # the one that you edited, such as td3 or sac_mini
+    script: tyro.conf.Positional[str] = ""  # the one that you edited, such as td3
     check: bool = False  # only list the shared text that differs
 
 
@@ -59,9 +50,9 @@ _parse = functools.cache(ast.parse)
 
 
 def definition(source: str, name: str) -> str:
-    """The text of the foot, or of a top-level function or class with its decorators and comments."""
-    if name == FOOT:
-        return source[source.index(loading.FOOT) :]
+    """The text of the run, or of a top-level function or class with its decorators and comments."""
+    if name == RUN:
+        return source[source.index(RUN_LINE) :]
     nodes = [node for node in _parse(source).body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     (node,) = [node for node in nodes if node.name == name]
     first = min(part.lineno for part in [node, *node.decorator_list])
@@ -70,7 +61,7 @@ def definition(source: str, name: str) -> str:
 
 def _copies() -> list[tuple[str, list[Path]]]:
     """Each shared piece of text, and the files that hold it."""
-    pieces = [(FOOT, FULL)] + [(name, sharers) for names, sharers in SHARED for name in names.split()]
+    pieces = [(RUN, ALL)] + [(name, sharers) for names, sharers in SHARED for name in names.split()]
     return [(name, [loading.find(sharer) for sharer in sharers.split()]) for name, sharers in pieces]
 
 
@@ -93,7 +84,7 @@ def main(script: str) -> None:
             wanted = definition(origin.read_text(), name)
             for path in paths:
                 text = path.read_text()
-                path.write_text(text.replace(definition(text, name), wanted))
+                files.write(path, text.replace(definition(text, name), wanted))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,60 @@
+"""The cases of `peers` that time the vector scripts, on the batched pendulums."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from tools.common import arguments, loading
+from tools.common.output import Row
+from tools.runs.interface import describe
+
+from . import clock, race
+
+_PENDULUMS = "--env-id=tools.simulators:torch/Pendulum-v1"
+_PPO = "--num-envs 1024 --num-steps 16 --update-epochs 4 --num-minibatches 4 --no-norm-reward"
+
+
+class Case(NamedTuple):
+    algo: str
+    flags: str
+    peers: tuple[str, ...]  # without any, it runs beside itself on ten times the envs
+    needs: tuple[str, ...] = ()
+
+
+CASES = {
+    "ppo-vector": Case("ppo_vector", _PPO, ("rsl_rl", "rsl_rl compiled"), ("rsl_rl",)),
+    "ppo-vector-plain": Case("ppo_vector", f"{_PPO} --no-norm-obs", ("jax",), ("jax",)),
+    "sac-vector": Case("sac_vector", "--num-envs 128 --batch-size 1024", ("sb3", "sbx"), ("stable_baselines3", "sbx")),
+    "ppo-tenfold": Case("ppo_vector", _PPO, ()),
+    "sac-tenfold": Case("sac_vector", "--num-envs 1024 --batch-size 1024", ()),
+}
+
+
+def measure(name: str, options: Any) -> Row:
+    case = CASES[name]
+    flags = [_PENDULUMS, *case.flags.split(), f"--device={options.device}", f"--num-threads={options.cores or 1}"]
+    fast = [*flags, *race.fastest(options.device)]
+    module = loading.load(case.algo)
+    config = dataclasses.asdict(arguments.parse(module, clock.steady_flags(module) + flags))
+    jobs: dict[str, Row] = {peer: {"peer": peer, "algo": case.algo, "config": config} for peer in case.peers}
+    jobs["ours"] = race.script_job(case.algo, *fast)
+    if case.peers:
+        jobs["ours, env compiled"] = race.script_job(case.algo, *fast, "--compile-env")
+    if not case.peers:
+        jobs["tenfold"] = race.script_job(case.algo, *fast, "--num-envs=10240")
+    elif options.baseline:
+        jobs["baseline"] = race.script_job(case.algo, *flags, "--baseline")
+    for mode in options.modes:
+        switches = ["--compile", "--device=cpu"] if mode == "cpu" else arguments.mode_flags(mode)
+        jobs[mode] = race.script_job(case.algo, *flags, *switches)
+    copies = [script for script in options.scripts if describe(loading.load(script)).algorithm == case.algo]
+    jobs |= {script: race.script_job(script, *fast) for script in copies}
+    field = race.race(jobs, options.rounds, options.seconds, options.cores, together=options.together)
+
+    row: Row = {"case": name} | {key: contestant.sps for key, contestant in field.items()}
+    if case.peers:
+        best = max((field[peer] for peer in case.peers), key=lambda contestant: contestant.sps)
+        row |= {f"{key}/best peer": field[key].over(best) for key in field if key not in case.peers}
+    else:
+        row["tenfold/ours"] = field["tenfold"].over(field["ours"])
+    row["peak MB"] = " / ".join(f"{contestant.peak_mb:.0f}" for contestant in field.values())
+    return row | {"_rates": {key: contestant.rates for key, contestant in field.items()}}

@@ -1,0 +1,1 @@
+"""The tools. An install has each folder under `briskrl`, and a checkout under `tools`."""

@@ -1,0 +1,1 @@
+"""Is a fast mode of an edited script right?"""

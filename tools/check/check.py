@@ -1,0 +1,135 @@
+"""Train a script in each fast mode beside its baseline, and compare every action, and every tensor after every update.
+
+Also counts --compile's graphs, and checks that the update and the policy can be captured: for real with
+--device cuda, and otherwise by a CPU stand-in.
+"""
+
+import contextlib
+import dataclasses
+import io
+import math
+import re
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+import tyro
+
+from ..common import arguments, extras, loading, output
+from ..common.errors import UserError
+from ..runs.interface import describe
+from . import lockstep, mistakes
+
+
+@dataclasses.dataclass
+class Options:
+    script: tyro.conf.Positional[str]  # a path, or a name such as sac
+    modes: tuple[str, ...] = ()  # such as compile or baseline+lerp; all that apply if empty
+    updates: int = 48  # gradient steps per mode, roughly
+    tolerance: float = 2e-4  # the largest lasting difference allowed, as a share of an update's move
+    device: str = "cpu"
+    out: Path = Path("results/check.json")
+    steps: float = 0  # env steps per mode, in place of --updates: enough to reach your edit
+
+
+def short_run(module: Any, flags: list[str], updates: int, steps: int = 0) -> list[str]:
+    """Flags for a run of that many updates or steps, which wraps the replay and evaluates on the way.
+
+    A script with other names for its flags keeps its length, and is stopped from outside.
+    """
+    names = {*arguments.fields(module)}
+    if names >= {"num_envs", "num_steps", "num_minibatches", "update_epochs"}:
+        flags = ["--num-steps=64", "--num-minibatches=4", "--update-epochs=4", *flags]
+        args = arguments.parse(module, flags)
+        size = args.num_steps * args.num_envs
+        total = size * (math.ceil(steps / size) or max(updates // (args.num_minibatches * args.update_epochs), 2))
+    elif names >= {"learning_starts", "train_frequency"}:
+        args = arguments.parse(module, flags := ["--learning-starts=100", *flags])
+        width = args.num_envs if describe(module).batched else 1
+        rounds = max(updates // getattr(args, "gradient_steps", 1), 8)
+        total = steps or args.learning_starts + rounds * args.train_frequency * width
+        wanted = {"buffer_size": max(total - 4 * width, width)}
+        if getattr(args, "target_network_frequency", 1) > 20:
+            wanted["target_network_frequency"] = max(total // 8, 1)
+        flags = [*arguments.flags_for(module, **wanted), *flags]
+    else:
+        return flags
+    evaluation = {"eval_every": total * 5 // 6, "eval_episodes": 1, "eval_max_steps": 9, "save_every": 0}
+    return [*flags, f"--total-timesteps={total}", *arguments.flags_for(module, **evaluation)]
+
+
+def blame(error: BaseException, path: Path) -> str:
+    """The error's gist, and the deepest line of the script's algorithm that it names or passed through."""
+    if isinstance(error, lockstep.Differs | SystemExit) or type(error).__name__ == "UserError":
+        return str(error).removeprefix("error: ")
+    source = path.read_text().splitlines()
+    foot = next((i for i, line in enumerate(source) if line.startswith("# -------- That is all of")), len(source))
+    lines = [frame.lineno or 0 for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+    lines += map(int, re.findall(rf'{re.escape(path.name)}(?:", line |:)(\d+)', str(error)))
+    line = ([n for n in lines if n <= foot] or lines or [1])[-1]
+    gist = (str(error).strip().splitlines() or [repr(error)])[0]
+    return f"{gist[:400]}\n    {path.name}:{line}: {source[line - 1].strip()}"
+
+
+def judge(path: Path, flags: list[str], mode: str, options: Options, shortened: bool = True) -> output.Row:
+    stand_in = "cudagraphs" in mode and options.device == "cpu"
+    counters, fault = torch._dynamo.utils.counters, ""
+    torch.compiler.reset()
+    counters.clear()
+    run = lockstep.Comparison(path, flags, mode, options.device, options.tolerance)
+    if not shortened:
+        run.most_updates = math.inf if options.steps else options.updates
+        run.most_steps = options.steps or math.inf
+    said = io.StringIO()
+    try:
+        with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said), mistakes.choices_checked():
+            run.run()
+    except (Exception, SystemExit, lockstep.Differs) as error:
+        if isinstance(error, SystemExit) and isinstance(error.code, int):  # a signal
+            raise
+        fault = blame(error, path)
+    if not fault and not run.fast.updates:
+        raise UserError("No update ran, so there is nothing to compare. Raise --steps, or name it `update`.")
+    if stand_in and not fault:
+        fault = next(mistakes.stray_tensors(run.fast.agent), "")
+    row: output.Row = {"mode": mode + " (stand-in)" * stand_in, "result": "FAIL" if fault else "ok"}
+    advice = re.search(r"(?:needs one graph, and|half the speed:) (.*)", fault + "\n" + said.getvalue())
+    if "needs one graph" in fault:  # nothing is wrong with what it computes
+        row["result"] = "stops: needs one graph"
+        fault = ""
+    row |= {"steps": run.fast.steps, "updates": run.fast.updates, "difference": run.lasting, "largest": run.single}
+    if "compile" in mode and not stand_in:
+        row["graphs"] = counters["stats"]["unique_graphs"]
+        if row["result"] == "ok" and (advice or counters["graph_break"]):
+            row["result"] = f"right, but in {row['graphs']} graph" + "s" * (row["graphs"] != 1)
+    if advice:
+        row["_advice"] = advice[1]
+    return row | {"_fault": fault} if fault else row
+
+
+def check(options: Options, flags: list[str]) -> list[output.Row]:
+    path = loading.find(options.script)
+    module = loading.load(path)
+    short = short_run(module, flags, options.updates, int(options.steps))
+    alone = [f"baseline+{name}" for name in describe(module).eager_switches(options.device)]
+    modes = options.modes or (*alone, "eager", "cudagraphs", "compile+cudagraphs", "compile")
+    for mode in modes:
+        words = {word.removeprefix("no_") for word in mode.replace("-", "_").split("+")}
+        if unknown := words - {"eager", *arguments.fields(module)}:
+            raise UserError(f"No switch {min(unknown)}. Join some of {describe(module).switches} with +.")
+    return [judge(path, short, mode, options, short != flags) for mode in modes]
+
+
+def main(options: Options, flags: list[str]) -> None:
+    extras.require(options.device)
+    print("Training each mode beside the baseline; compiling may take a minute.", flush=True)
+    rows = check(options, flags)
+    print(output.table(rows))
+    output.write_json(options.out, options.device, rows=rows)
+    for advice in dict.fromkeys(row["_advice"] for row in rows if "_advice" in row):
+        print(advice)
+    if faults := [f"{row['mode']}: {row['_fault']}" for row in rows if "_fault" in row]:
+        sys.exit("\n".join(faults))
+    print(f"Looked at the first {rows[0]['steps']:,} env steps. An edit that acts later needs --steps to reach it.")

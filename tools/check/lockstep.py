@@ -1,0 +1,229 @@
+"""Train a script in two modes in turns, and compare them at every action and update.
+
+After each comparison the fast run takes the baseline's action or weights. So rounding never builds up, and one
+tolerance serves a run of any length.
+"""
+
+import contextlib
+import math
+import queue
+import random
+import tempfile
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..common import arguments, loading
+from ..common.observations import in_numpy
+from ..runs.interface import describe
+from . import standin
+
+JUMP = 100  # a single update may differ by this many tolerances: rounding now and then flips a ReLU
+RUN = 5  # a tensor fails when its median difference over this many of its changes passes the tolerance
+MATMUL: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+
+
+class Differs(BaseException):
+    """Not an Exception, so that nothing in the script catches it."""
+
+
+class Enough(BaseException):
+    """Ends a run whose flags couldn't shorten it."""
+
+
+class _Trainer:
+    """One run, which calls `pause(kind, value)` at each action and update, and acts on what that returns."""
+
+    def __init__(self, script: Path, pause: Callable[[str, Any], Any], watch_actions: bool) -> None:
+        self.module = module = loading.load(script)
+        self.pause = pause
+        self.agent: Any = None
+        self.steps = self.updates = 0
+        self.chosen: Any = None
+        self._after(module.Agent, "__init__", lambda _, agent, *__: self._adopt(agent))
+        self._after(module, "speed_up", self._watch_update)
+        if watch_actions:
+            describe(module).watch_actions(self._act)
+        if hasattr(module, "CudaGraph"):  # an interpreter's errors name the script's line
+            self._after(module.CudaGraph, "__init__", lambda _, graph, fn, *__: standin.interpret(graph, fn))
+        if hasattr(module, "Replay") and not describe(module).batched:  # after a near tie, store what the env got
+            add = module.Replay.add
+            module.Replay.add = lambda replay, *fields: add(replay, *self._as_played(fields))
+
+    @staticmethod
+    def _after(owner: Any, name: str, then: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *inputs, **kwargs: then(original(*inputs, **kwargs), *inputs))
+
+    def _adopt(self, agent: Any) -> None:
+        self.agent = agent if self.agent is None else self.agent  # an edit may build more, to copy fresh weights from
+
+    def _watch_update(self, fast: Callable[..., Any], fn: Any, *_: Any) -> Callable[..., Any]:
+        def update(*inputs: Any) -> Any:
+            self.agent = getattr(fn, "__self__", self.agent)
+            if not self.updates:
+                self.pause("start", self.agent)
+            out = fast(*inputs)
+            self.updates += 1
+            self.pause("update", self.agent)
+            return out
+
+        return update if "update" in getattr(fn, "__name__", "") else fast
+
+    def _act(self, action: Any, count: int) -> Any:
+        self.steps += count
+        self.chosen = action
+        self.played = self.pause("action", action)
+        return self.played
+
+    def _as_played(self, fields: tuple) -> tuple:
+        if isinstance(self.chosen, int) and self.chosen != self.played:
+            return fields[0], self.played, *fields[2:]
+        return fields
+
+    def train(self, flags: list[str], mode: str, device: str) -> None:
+        with tempfile.TemporaryDirectory() as folder, contextlib.suppress(Enough):
+            words = [*flags, *arguments.mode_flags(mode), "--device", device, "--run-dir", folder]
+            self.pause("end", self.module.train(self.module.parse_args(words)))
+
+
+class _Baseline:
+    """The baseline, in a thread that runs only during `advance`, on its own random state."""
+
+    def __init__(self, script: Path, flags: list[str], device: str, watch_actions: bool) -> None:
+        self.trainer = _Trainer(script, self._pause, watch_actions)
+        self.device = device
+        self.go: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self.events: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        self.state = self._process_state()
+        self.thread = threading.Thread(target=self._train, args=(flags,), daemon=True)
+        self.thread.start()
+
+    def _train(self, flags: list[str]) -> None:
+        try:
+            if self.go.get():
+                self.trainer.train(flags, "baseline", self.device)
+        except BaseException as error:
+            self.events.put(("error", error))
+
+    def _pause(self, kind: str, value: Any) -> Any:
+        self.events.put((kind, value))
+        if not self.go.get():
+            raise SystemExit
+        return value
+
+    def _process_state(self) -> list[Any]:
+        cuda = torch.cuda.get_rng_state(self.device) if self.device.startswith("cuda") else None
+        return [random.getstate(), np.random.get_state(), torch.get_rng_state(), cuda, MATMUL.fp32_precision]
+
+    def _swap(self) -> None:
+        (python, numpy, cpu, cuda, precision), self.state = self.state, self._process_state()
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        MATMUL.fp32_precision = precision
+        if cuda is not None:
+            torch.cuda.set_rng_state(cuda, self.device)
+
+    def advance(self) -> tuple[str, Any]:
+        self._swap()
+        self.go.put(True)
+        event = self.events.get()
+        self._swap()
+        return event
+
+    def close(self) -> None:
+        self.go.put(False)
+        self.thread.join()
+
+
+class Comparison:
+    """`run` raises Differs at the first action or tensor that leaves the baseline's."""
+
+    def __init__(self, script: Path, flags: list[str], mode: str, device: str, tolerance: float) -> None:
+        self.most_updates = self.most_steps = math.inf
+        self.script, self.flags, self.mode, self.device, self.tolerance = script, flags, mode, device, tolerance
+        self.watch_actions = "compile_env" not in mode.replace("-", "_")  # or they never leave the graph
+        self.fast = _Trainer(script, self._compare, self.watch_actions)
+        self.before: dict[str, torch.Tensor] = {}
+        self.recent: dict[str, deque[tuple[float, int]]] = defaultdict(lambda: deque(maxlen=RUN))
+        self.lasting = self.single = 0.0  # the largest differences seen
+        self.flips: list[int] = []
+
+    def run(self) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, MATMUL, "fp32_precision", MATMUL.fp32_precision)  # some copies leave it set
+            baseline = _Baseline(self.script, self.flags, self.device, self.watch_actions)
+            self.baseline = stack.enter_context(contextlib.closing(baseline))
+            if "cudagraphs" in self.mode and self.device == "cpu":
+                stack.enter_context(standin.fake_cuda())
+            self.fast.train(self.flags, self.mode, self.device)
+
+    def _compare(self, kind: str, ours: Any) -> Any:
+        their_kind, theirs = self.baseline.advance()
+        if their_kind == "error":
+            raise theirs
+        if kind != their_kind:
+            raise Differs(f"after step {self.fast.steps} comes `{kind}`, where the baseline has `{their_kind}`.")
+        if kind == "action":
+            self._compare_actions(*[np.asarray(in_numpy(x)) for x in (ours, theirs)])
+        else:
+            _forgive_noise(ours, theirs)
+            self._compare_tensors(ours.state_dict(), theirs.state_dict())
+            if self.fast.updates >= self.most_updates or self.fast.steps >= self.most_steps:
+                raise Enough
+        return theirs
+
+    def _compare_actions(self, ours: np.ndarray, theirs: np.ndarray) -> None:
+        if np.allclose(ours, theirs, rtol=1e-4, atol=1e-4):
+            return
+        self.flips.append(self.fast.steps)
+        if ours.dtype.kind == "f" or len(self.flips) > self.fast.steps // 2000:  # a near tie may go either way
+            raise Differs(f"the action at step {self.flips[0]} differs from the baseline's: acting misses a change.")
+
+    def _compare_tensors(self, ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor]) -> None:
+        for name in sorted(ours.keys() | theirs.keys(), key=lambda name: ("optimizer" in name, name)):
+            if name not in ours or name not in theirs or ours[name].shape != theirs[name].shape:
+                raise Differs(f"{name} is missing, or has another shape, at step {self.fast.steps}.")
+            gap = self._gap(name, ours[name], theirs[name])
+            ours[name].copy_(theirs[name])
+            if gap is None:
+                self.before[name] = self.before[name] if name in self.before else theirs[name].clone()
+                continue
+            self.before[name], recent = theirs[name].clone(), self.recent[name]
+            recent.append((gap, self.fast.steps))
+            lasting = float(np.median([gap for gap, _ in recent])) if len(recent) == RUN else 0.0
+            self.single, self.lasting = max(self.single, gap), max(self.lasting, lasting)
+            if lasting > self.tolerance:
+                gap, step = next((gap, step) for gap, step in recent if gap > self.tolerance)
+                raise Differs(f"{name} differs from the baseline's from step {step} on, by {gap:.2g} of an update.")
+            if not gap <= JUMP * self.tolerance:
+                raise Differs(
+                    f"{name} differs from the baseline's at step {self.fast.steps}, by {gap:.2g} of an update."
+                )
+
+    def _gap(self, name: str, ours: torch.Tensor, theirs: torch.Tensor) -> float | None:
+        """The difference beyond float32's last bits, over the baseline's move. None if neither has moved."""
+        before = self.before.get(name, theirs)
+        before = before if before.shape == theirs.shape else torch.zeros_like(theirs)
+        if torch.equal(ours, theirs):
+            return None if torch.equal(theirs, before) else 0.0
+        ours, theirs, before = ours.float(), theirs.float(), before.float()
+        beyond = ((ours - theirs).abs() - 2.4e-7 * torch.maximum(theirs.abs(), before.abs())).clamp(min=0)
+        return float(beyond.norm() / (theirs - before).norm().clamp(min=1e-30))
+
+
+@torch.no_grad()
+def _forgive_noise(ours: Any, theirs: Any) -> None:
+    """Where a gradient is 0 but for rounding, as for a bias before BatchNorm, Adam turns the rounding into a step."""
+    for mine, other in zip(ours.modules(), theirs.modules()):
+        if hasattr(other, "params") and hasattr(other, "v") and mine.v.shape == other.v.shape:
+            squares = torch.maximum(mine.v, other.v)
+            noise = (squares > 0) & (squares < 1e-10 * other.v.mean())
+            for p, q, mask in zip(mine.params, other.params, noise.split([q.numel() for q in other.params])):
+                p.copy_(torch.where(mask.view_as(q), q, p))

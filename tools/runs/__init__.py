@@ -1,0 +1,1 @@
+"""A run folder: its config, log, weights and script."""

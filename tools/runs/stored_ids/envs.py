@@ -1,0 +1,3 @@
+"""Stored runs have ids such as briskrl.bench.envs:Cue-v0, and their own scripts import this to resume."""
+
+import briskrl.simulators  # noqa: F401

@@ -1,0 +1,50 @@
+"""What makes two runs comparable: their code and their settings."""
+
+import ast
+import functools
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from ..runs import legacy
+
+_MODES = ("baseline", "compile", "cudagraphs", "compile_env")
+_SWITCHES = ("lerp", "batched_values", "channels_last", "onednn", "fuse_thin", "quick_tanh", "numpy_policy")
+_NOT_SETTINGS = {*_MODES, *_SWITCHES, *legacy.RETIRED_FLAGS, "env_id", "seed", "device", "num_threads", "async_envs"}
+_NOT_SETTINGS |= {"run_dir", "resume", "log_every", "save_every", "eval_every", "track", "exp_name", "format"}
+_NOT_SETTINGS |= {"observation_space", "action_space", "modules"}
+
+
+def settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Every flag that may change a result, a user's own included, as JSON would give it back."""
+    names = [name for name in sorted(config) if name not in _NOT_SETTINGS and not name.startswith("wandb_")]
+    return json.loads(json.dumps({name: config[name] for name in names}, default=str, skipkeys=True))
+
+
+def switches(config: dict[str, Any]) -> dict[str, bool]:
+    """The lesser ones. They tell runs apart only where those differ in them."""
+    return {name: config[name] for name in _SWITCHES if name in config}
+
+
+def mode(config: dict[str, Any]) -> str:
+    """The main switches as they would be typed, and any that --baseline hasn't turned off."""
+    names = [*_MODES, *_SWITCHES] if config["baseline"] else _MODES
+    return config.get("mode") or "+".join(name for name in names if config.get(name)) or "eager"
+
+
+def fingerprint(*scripts: Path) -> str:
+    """Comments and layout don't count."""
+    trees = [_bare(script.read_bytes()) for script in scripts]
+    return hashlib.sha256("".join(dict.fromkeys(trees)).encode()).hexdigest()[:7]
+
+
+@functools.cache
+def _bare(source: bytes) -> str:
+    return ast.unparse(ast.parse(source))
+
+
+def code(folder: Path) -> str | None:
+    """The fingerprint of all the scripts that have trained this run."""
+    scripts = [*sorted(folder.glob("script-until-*.py")), *folder.glob("script.py")]
+    return fingerprint(*scripts) if scripts else None

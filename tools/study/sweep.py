@@ -1,0 +1,258 @@
+"""Run scripts x environments x modes x settings x seeds. Run it again to skip what has finished and resume the rest."""
+
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import math
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import tyro
+
+from ..common import arguments, files, loading, processes
+from ..common.errors import UserError
+from ..runs import logs, modules
+from ..runs.interface import describe
+from . import grid, settings, tuned
+from .slurm import run_on_slurm
+from .task import Task
+
+MOST_RUNS = 10_000
+
+
+@dataclasses.dataclass
+class Options:
+    scripts: tuple[str, ...]  # paths, or names such as sac
+    envs: tuple[str, ...] = ()  # each script's own default if empty
+    modes: tuple[str, ...] = ("compile",)  # eager, or switches joined by +: baseline, compile+cudagraphs
+    seeds: tuple[int, ...] = (1, 2, 3, 4, 5)
+    out: Path = Path("runs/sweep")  # runs go to OUT/SCRIPT/ENV/MODE/seed-N
+    device: str = "cpu"  # cuda takes this machine's GPUs in turn
+    jobs: int = 0  # runs at a time; 0 is one per core or GPU, or no limit on Slurm
+    track: bool = False  # log to wandb, with a group for the seeds of each setting
+    slurm: bool = False  # submit a job array, and wait for it
+    partition: str | None = None  # Slurm partition
+    gpus: int = 0  # Slurm GPUs per run; implies --device cuda
+    time_limit: int = 240  # Slurm minutes per job; a run that needs longer saves and requeues
+    memory_gb: int = 0  # Slurm memory per run; 0 takes the cluster's default
+    # flags to cross, as learning_rate=1e-3,3e-4 hidden_sizes=[64,64],[256,256]
+    grid: tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]] = ()
+    tuned: bool = False  # start from each task's tuned flags
+    label: str | None = None  # names these runs in their folders, in wandb and in `report`
+
+
+def _names(flags: list[str]) -> set[str]:
+    """The fields that these flags set."""
+    words = [word.split("=")[0].replace("-", "_") for word in flags if word.startswith("--")]
+    return {word.removeprefix("__").removeprefix("no_") for word in words}
+
+
+def _axes(options: Options) -> dict[str, list[str]]:
+    return grid.axes(itertools.chain(*options.grid))
+
+
+def refuse_lost_flags(options: Options, flags: list[str]) -> None:
+    crossed = _axes(options).keys()
+    owned = {"seed": "--seeds", "device": "--device", "run_dir": "--out"}
+    if options.envs or options.tuned or "env_id" in crossed:
+        owned["env_id"] = "--envs"
+    for name, option in owned.items():
+        if name in _names(flags) | crossed:
+            raise UserError(
+                f"sweep sets each run's --{name.replace('_', '-')}. Drop it, and give {option} before the --."
+            )
+    if twice := crossed & _names(flags):
+        raise UserError(f"{min(twice)} is in --grid and after the --. Drop one.")
+    if not options.slurm and (options.partition or options.gpus or options.memory_gb or options.time_limit != 240):
+        raise UserError("--partition, --gpus, --memory-gb and --time-limit are for Slurm. Add --slurm, or drop them.")
+
+
+def plan(options: Options, flags: list[str]) -> list[Task]:
+    refuse_lost_flags(options, flags)
+    loaded = {path: loading.load(path) for path in map(loading.find, options.scripts)}
+    axes = (options.seeds, loaded, options.envs or [""], options.modes, grid.points(_axes(options)))
+    if math.prod(map(len, axes)) > MOST_RUNS:
+        raise UserError(f"That is over {MOST_RUNS:,} runs. Cross fewer values, or search with Optuna.")
+    tasks: dict[Path, Task] = {}
+    planned: dict[str, Path] = {}
+    for seed, path, env, mode, point in itertools.product(*axes):
+        task, config = _task(options, flags, loaded[path], seed, env, mode, point)
+        if task.folder in tasks:
+            if tasks[task.folder].command != task.command:
+                raise UserError(
+                    f"Two scripts, envs or values have one name, and would share {task.folder}. Change one."
+                )
+            continue
+        first = planned.setdefault(f"{path} {config}", task.folder)
+        if config and first != task.folder:
+            raise UserError(f"{task.folder} would repeat {first}. Give switches only in --modes.")
+        reconcile(task, config)
+        tasks[task.folder] = task
+    return list(tasks.values())
+
+
+def _task(
+    options: Options, flags: list[str], module: Any, seed: int, env: str, mode: str, point: dict[str, str]
+) -> tuple[Task, dict[str, Any] | None]:
+    """One run, and the Args that it will have."""
+    path = Path(module.__file__)
+    out = options.out.resolve()
+    if hasattr(module, "Args"):
+        describe(module)  # which refuses a script that the tools can't drive
+    values = grid.typed(point, module)
+    if options.tuned:
+        start = tuned.settings(describe(module).algorithm, env or module.Args.env_id)
+        values = {name: value for name, value in start.items() if name not in _names(flags)} | values
+
+    command = [str(path), f"--seed={seed}", *arguments.mode_flags(mode)]
+    if env:
+        command.append(f"--env-id={env}")
+    if options.track:
+        command.append("--track")
+    command += arguments.spelled(values) + flags
+    config = wanted_config(module, [*command[1:], "--device", "cuda" if options.gpus else options.device])
+
+    method = grid.safe_name(options.label) if options.label else path.stem
+    folder = out / method / (re.sub(r"[^\w.-]", "_", env) or "default") / mode
+    folder = folder / grid.folder_name(point, config or {}) / f"seed-{seed}"
+    paths = [*filter(None, [os.environ.get("PYTHONPATH")]), os.getcwd()]
+    variables = {"PYTHONPATH": os.pathsep.join(paths)}
+    setting = [settings.fingerprint(path), settings.settings(config) if config else flags]
+    variables |= _wandb_variables(folder.relative_to(out.parent), options.label or path.stem, point, setting)
+    return Task(folder, command, variables, path.read_bytes(), options.label, _cores(config or {})), config
+
+
+def _cores(config: dict[str, Any]) -> int:
+    """torch's threads, or a simulator's threads or processes if those are more. They take turns."""
+    env_kwargs = config.get("env_kwargs") or {}
+    in_parallel = config.get("async_envs") or env_kwargs.get("vectorization_mode") == "async"
+    workers = config["num_envs"] if in_parallel else env_kwargs.get("num_threads", 1)
+    return max(config.get("num_threads", 1), workers)
+
+
+def _wandb_variables(folder: Path, label: str, point: dict[str, str], setting: list) -> dict[str, str]:
+    """A run is named after its folder. wandb takes 128 characters for a group, and 64 for a job type or a tag."""
+    place = folder.parent.as_posix()
+    digest = hashlib.sha256(repr([place, setting]).encode()).hexdigest()[:7]  # another sweep may share the rest
+    group = f"{place[-110:]}-{digest}"
+    tags = [folder.parts[0], label, *[f"{name}={value}" for name, value in point.items()]]
+    tags = [tag.replace(",", " ")[:64] for tag in tags] + os.environ.get("WANDB_TAGS", "").split(",")
+    return {
+        "WANDB_RUN_GROUP": group,
+        "WANDB_NAME": f"{group}/{folder.name}",
+        "WANDB_JOB_TYPE": label[:64],
+        "WANDB_TAGS": ",".join(filter(None, tags)),
+    }
+
+
+def wanted_config(module: Any, flags: list[str]) -> dict[str, Any] | None:
+    """The Args that these flags give a new run, or None where only the run itself can tell."""
+    if not hasattr(module, "Args"):
+        return None
+    args = module.parse_args(flags)
+    with contextlib.suppress(Exception, SystemExit), contextlib.redirect_stdout(None):  # the env may not start here
+        args = module.with_defaults(args) if hasattr(module, "with_defaults") else args
+    return dataclasses.asdict(args)
+
+
+def reconcile(task: Task, config: dict[str, Any] | None) -> None:
+    """Refuse a folder that holds another run's results, and mark one that holds this run's as finished."""
+    marker, mend = task.folder / "finished", "Choose another --out, or delete that folder."
+    task.require_free()
+    if not (task.folder / "config.json").exists() or not (config or marker.exists()):
+        return
+    if settings.code(task.folder) not in (None, settings.fingerprint(Path(task.command[0]))):
+        raise UserError(f"{task.folder} was trained by another version of {task.command[0]}. {mend}")
+    for path in modules.edited(task.folder, logs.read_config(task.folder)):
+        raise UserError(f"{task.folder} was trained with another version of {path}. {mend}")
+    if config is None:
+        if not task.finished:
+            raise UserError(f"{task.folder} was trained with other flags. {mend}")
+    elif compare_settings(task, config, mend):
+        marker.unlink(missing_ok=True)
+    elif marker.exists():
+        files.write(marker, shlex.join(task.command))
+
+
+def compare_settings(task: Task, config: dict[str, Any], mend: str) -> bool:
+    """Whether the run is to go on to another length: the one change that a resume can make."""
+    saved = logs.read_config(task.folder)
+    old, new = settings.settings(saved), settings.settings(config)
+    for name in ("env_id", "seed", "baseline", "compile", "cudagraphs"):
+        old[name], new[name] = saved[name], config[name]
+    total, last_row = new["total_timesteps"] or 0, task.logged_step
+    longer = total != old["total_timesteps"] and total > min(last_row, old["total_timesteps"])
+    if longer and not any(word.replace("_", "-").startswith("--total-timesteps") for word in task.command):
+        task.command.append(f"--total-timesteps={total}")  # or the resume would keep the old one
+    for name in old.keys() & new.keys() - ({"total_timesteps"} if longer else set()):
+        if old[name] != new[name]:
+            raise UserError(f"{task.folder} has {name} {old[name]}, and this sweep {new[name]}. {mend}")
+    return longer
+
+
+def local_slots(options: Options, cores_each: int = 1) -> list[str]:
+    """A device for each run that may go at once."""
+    if options.device == "cuda":
+        import torch
+
+        if not (devices := [f"cuda:{i}" for i in range(torch.cuda.device_count())]):
+            raise UserError("This machine has no CUDA GPU. Drop --device cuda.")
+    else:
+        devices = [options.device] * (max(processes.cores() // cores_each, 1) if options.device == "cpu" else 1)
+    return list(itertools.islice(itertools.cycle(devices), options.jobs or len(devices)))
+
+
+def run_locally(tasks: list[Task], slots: list[str]) -> None:
+    waiting = tasks[::-1]
+    running: dict[subprocess.Popen, tuple[Task, str]] = {}
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        while waiting or running:
+            while waiting and slots:
+                task, device = waiting.pop(), slots.pop(0)
+                if task.finished:  # by another sweep, meanwhile
+                    slots.append(device)
+                else:
+                    running[task.start("--device", device)] = task, device
+            time.sleep(0.1)
+            for process in [process for process in running if process.poll() is not None]:
+                task, device = running.pop(process)
+                task.record(process.returncode)
+                slots.append(device)
+                print("finished" if task.finished else "FAILED  ", task.folder, flush=True)
+    except KeyboardInterrupt:
+        sys.exit("Stopped. Run the same command to continue.")
+    finally:
+        for process in running:
+            process.terminate()
+        for process in running:
+            process.wait()
+
+
+def main(options: Options, flags: list[str]) -> None:
+    run(plan(options, flags), options)
+    print(f"All finished. Next: {loading.PROGRAM} report {shlex.quote(str(options.out))}")
+
+
+def run(tasks: list[Task], options: Options) -> None:
+    """Those that haven't finished."""
+    todo = [task for task in tasks if not task.finished]
+    print(f"{len(tasks)} runs: {len(tasks) - len(todo)} finished, {len(todo)} to go", flush=True)
+    if todo and options.slurm:
+        run_on_slurm(todo, options)
+    elif todo:
+        run_locally(todo, local_slots(options, max(task.cores for task in todo)))
+    failed = [task for task in tasks if not task.finished]
+    for task in failed:
+        lines = task.log.read_text().splitlines()[-3:] if task.log.exists() else ["it never started"]
+        print(f"Failed: {task.log}", *lines, sep="\n    ")
+    if failed:
+        sys.exit(f"{len(failed)} of {len(tasks)} runs failed.")

@@ -1,0 +1,71 @@
+"""One run of a sweep."""
+
+import dataclasses
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import filelock
+
+from ..common import files, processes
+from ..common.errors import UserError
+from ..runs import logs
+
+
+@dataclasses.dataclass
+class Task:
+    folder: Path
+    command: list[str]
+
+    variables: dict[str, str] = dataclasses.field(default_factory=dict)  # for its environment
+    source: bytes = b""  # the script, as it was when the sweep began
+    label: str | None = None
+    cores: int = 1  # that it keeps busy
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "log.txt"
+
+    @property
+    def finished(self) -> bool:
+        marker = self.folder / "finished"
+        return marker.exists() and marker.read_text() == shlex.join(self.command)
+
+    @property
+    def logged_step(self) -> int:
+        path = self.folder / "metrics.jsonl"
+        return int(logs.read(path, []).last[0])
+
+    def require_free(self) -> None:
+        """A run holds this lock for as long as it lives."""
+        try:
+            if self.folder.exists():
+                filelock.FileLock(self.folder / ".lock").acquire(timeout=0).lock.release()
+        except filelock.Timeout:
+            raise UserError(f"{self.folder} is in use by a run. Let that end, or choose another --out.") from None
+
+    def start(self, *extra: str) -> subprocess.Popen:
+        self.require_free()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if self.label:
+            files.write(self.folder / logs.LABEL, self.label)
+        command = [sys.executable, *self.command, f"--run-dir={self.folder}", "--resume", *extra]
+        with open(self.log, "a") as log:
+            return subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=os.environ | self.variables,
+                preexec_fn=processes.end_with_parent if os.name == "posix" else None,
+            )
+
+    def record(self, exit_code: int) -> None:
+        script = self.folder / "script.py"
+        if exit_code == 0 and self.source and script.exists() and script.read_bytes() != self.source:
+            with open(self.log, "a") as log:
+                print("The script changed during the sweep, so this run isn't one of its seeds.", file=log)
+        elif exit_code == 0:
+            files.write(self.folder / "finished", shlex.join(self.command))
