@@ -4,6 +4,8 @@ Env i shows (i, episode, t). Its episodes last 2 + i % 3 steps, and the step to 
 They terminate where i is even and are truncated where it is odd, and env 4 does both.
 """
 
+import contextlib
+import itertools
 import types
 
 import gymnasium as gym
@@ -81,12 +83,17 @@ class Counting(gym.vector.VectorEnv):
 
 
 class One(gym.Env):
-    """One of them, as an ordinary env. It learns its number from its seed, and reuses its array."""
+    """One of them, as an ordinary env. It reuses its array."""
 
     observation_space, action_space = SEEN, spaces.Box(-2, 2, (1,))
 
+    numbers = itertools.count()
+
+    def __init__(self):
+        self.i = next(self.numbers) % 6
+
     def reset(self, *, seed=None, options=None):
-        self.obs = np.array([seed % 64, -1.0, 0]) if seed is not None else self.obs
+        self.obs = np.array([self.i, -1.0, 0]) if seed is not None else self.obs
         self.obs[1:] = self.obs[1] + 1, 0
         return self.obs, {}
 
@@ -111,6 +118,7 @@ class _Isaac(gym.Env):
     """Batched, though a gym.Env."""
 
     def __init__(self, cfg):
+        assert cfg.launched
         final = "stale" if cfg.compute_final_obs else None
         envs = Counting(cfg.num_envs, "torch", final=final, overwrites=True, bound="inf", keys=("policy", "critic"))
         for name in ("num_envs", "step", "reset"):
@@ -120,25 +128,102 @@ class _Isaac(gym.Env):
 
 
 def simulator_modules():
-    launched = []
-
-    def launch(headless, device):
-        launched.append(device)
-        return types.SimpleNamespace(app=object())
-
     def parse_env_cfg(task, device, num_envs):
-        assert launched, "the app must start first"
-        return types.SimpleNamespace(num_envs=num_envs, compute_final_obs=False)
+        return types.SimpleNamespace(num_envs=num_envs, compute_final_obs=False, launched=False)
 
-    def mani_skill(env, num_envs):
+    def launch_simulation(cfg):
+        cfg.launched = True
+        return contextlib.nullcontext()
+
+    def mani_skill(env, num_envs, ignore_terminations):
         assert env == "mani_skill.envs:PickCube-v1"
         return Counting(num_envs, "torch", final="final_observation", bound=1)
 
     return {
         "mani_skill.vector.wrappers.gymnasium": {"ManiSkillVectorEnv": mani_skill},
-        "isaaclab.app": {"AppLauncher": launch},
+        "isaaclab.app": {"launch_simulation": launch_simulation},
         "isaaclab_tasks.utils": {"parse_env_cfg": parse_env_cfg},
     }
 
 
-gym.register("Isaac-Cartpole-v0", _Isaac, disable_env_checker=True)
+gym.register("Isaac-Cartpole", _Isaac, disable_env_checker=True)
+
+
+class Habit(Counting):
+    """Counting, with one more thing that some simulator does."""
+
+    def __init__(self, num_envs, habit, **kwargs):
+        super().__init__(num_envs, **kwargs)
+        self.habit = habit
+        if habit == "undeclared":
+            self.metadata = {}
+        if habit == "int32":
+            self.single_action_space = spaces.Discrete(3, dtype=np.int32)
+            self.action_space = gym.vector.utils.batch_space(self.single_action_space, num_envs)
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = super().step(action)
+        if self.habit == "explodes":
+            obs[terminated] = 1e6
+        if self.habit == "seeds":
+            torch.manual_seed(0)
+        if self.habit == "stays nan" and len(self.actions) > 1:
+            reward[4] = np.nan
+        if self.habit == "one flag":
+            return obs, reward, terminated | truncated, False, info
+        return obs, reward, terminated, truncated, info
+
+
+class Robots(gym.vector.VectorEnv):
+    """Episodes of 8 steps, paid for matching a sign, with all that a lab's simulator has. A process may make one."""
+
+    metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
+    single_observation_space = spaces.Dict(policy=spaces.Box(-1, 1, (1,)), privileged=spaces.Box(0, 9, (1,)))
+    single_action_space = spaces.Box(-1, 1, (1,))
+    made = 0
+
+    def __init__(self, num_envs, level=0, alone=True):
+        Robots.made += alone
+        assert Robots.made <= 1, "this process has had its env"
+        self.num_envs, self.level, self.steps = num_envs, torch.tensor(float(level)), 0
+        self.observation_space = gym.vector.utils.batch_space(self.single_observation_space, num_envs)
+        self.action_space = gym.vector.utils.batch_space(self.single_action_space, num_envs)
+
+    def observe(self):
+        return {"policy": self.sign[:, None].clone(), "privileged": torch.full((self.num_envs, 1), self.t * 1.0)}
+
+    def reset(self, *, seed=None, options=None):
+        self.t, self.sign = 0, torch.arange(self.num_envs) % 2 * 2.0 - 1
+        return self.observe(), {}
+
+    def step(self, action):
+        self.t, self.steps = self.t + 1, self.steps + 1
+        miss = (action[:, 0] - self.sign / 2).abs()
+        final, over = self.observe(), torch.full((self.num_envs,), self.t == 8)
+        info = {"final_obs": final, "is_success": miss < 0.25, "log": {"miss": miss, "level": self.level, "name": "x"}}
+        reward = -miss - self.level
+        if self.t == 8:
+            self.level = (self.level + 1).clamp(max=3) if self.level <= 3 else self.level
+            if self.steps % 80 == 0:
+                final["policy"][0] = np.nan
+            self.reset()
+        return self.observe(), reward, torch.zeros_like(over), over, info
+
+    def state_dict(self):
+        return {"level": self.level}
+
+    def load_state_dict(self, state):
+        self.level = state["level"]
+
+
+class Drawing(One):
+    """Pays a draw from NumPy's global generator, after a product that torch would spread over its threads."""
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, np.random.rand() + 0 * (torch.ones(300, 300) @ torch.ones(300, 300)).sum().item(), *rest
+
+
+gym.register("BatchedHabit-v0", vector_entry_point=Habit)
+gym.register("Robots-v0", vector_entry_point=Robots)
+gym.register("Drawing-v0", Drawing, disable_env_checker=True)

@@ -4,83 +4,70 @@ import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 
-import gymnasium as gym
 import pytest
 import torch
-import toys
 
-from bench import scripts
-from bench.verify import check
+from tools.check import check
+from tools.common.arguments import parse
+from tools.common.loading import CORE, ROOT, find, load
+from tools.policy import playing
 
-CORE = list(scripts.CORE)
 ALL = [*CORE, "ppo_atari", "dqn_atari", "ppo_lstm"]
-MINIS = [f"{name}_mini" for name in CORE]
 VECTOR = ["ppo_vector", "sac_vector"]
-RECIPE_PAGE = (scripts.ROOT / "docs" / "recipes.md").read_text()
+RECIPE_PAGE = (ROOT / "docs" / "recipes.md").read_text()
 RECIPES = re.findall(r"^## ([^\n]+)\n(?:(?!^## ).)*?```diff\n--- (\w+)\.py\n(.*?)```", RECIPE_PAGE, re.S | re.M)
 RECIPES = {title: (script, diff) for title, script, diff in RECIPES}
 SMALL = ["--hidden-sizes", "16", "16"]
-CATCH = ["--env-id=bench.envs:Catch-v0", "--hidden-sizes=16", "--num-envs=2"]
+CATCH = ["--env-id=tools.simulators:Catch-v0", "--hidden-sizes=16"]
+PENDULUMS = "--env-id=tools.simulators:torch/Pendulum-v1"
 CASES = {  # small runs on real tasks, for check
     "sac": ("sac", [*SMALL, "--batch-size=32"]),
-    "td3": ("td3", [*SMALL, "--batch-size=32", "--num-envs=2", "--num-critics=3"]),
+    "td3": ("td3", [*SMALL, "--batch-size=32", "--num-critics=3"]),
     "dqn": ("dqn", [*SMALL, "--double-q", "--tau=0.5", "--gradient-steps=2", "--start-e=0.3"]),
     "ppo": ("ppo", [*SMALL, "--target-kl=0.5"]),
-    "ppo-box": ("ppo", [*SMALL, "--env-id=Pendulum-v1", "--num-envs=2", "--env-kwargs={'max_episode_steps': 50}"]),
-    "ppo-std": ("ppo", [*SMALL, "--env-id=Pendulum-v1", "--state-dependent-std"]),
-    "ppo_atari": ("ppo_atari", [*CATCH, "--num-steps=16"]),
+    "ppo-box": ("ppo", [*SMALL, "--env-id=Pendulum-v1", "--num-envs=2", '--env-kwargs={"max_episode_steps": 50}']),
+    "ppo_atari": ("ppo_atari", [*CATCH, "--num-envs=2", "--num-steps=16"]),
     "dqn_atari": ("dqn_atari", [*CATCH, "--batch-size=8", "--start-e=0.3"]),
-    "ppo_lstm": ("ppo_lstm", [*SMALL, "--seq-len=4", "--lstm-size=8", "--env-kwargs={'max_episode_steps': 15}"]),
-    "sac_mini": ("sac_mini", [*SMALL, "--batch-size=32"]),
-    "td3_mini": ("td3_mini", [*SMALL, "--batch-size=32", "--num-critics=3"]),
-    "dqn_mini": ("dqn_mini", [*SMALL, "--tau=0.5", "--gradient-steps=2", "--start-e=0.3"]),
-    "ppo_mini": ("ppo_mini", [*SMALL, "--target-kl=0.5"]),
-    "ppo_mini-box": ("ppo_mini", [*SMALL, "--env-id=Pendulum-v1", "--num-envs=2"]),
+    "ppo_lstm": ("ppo_lstm", [*SMALL, "--seq-len=4", "--lstm-size=8", '--env-kwargs={"max_episode_steps": 15}']),
     "ppo_vector": ("ppo_vector", [*SMALL, "--num-envs=4", "--target-kl=0.5"]),
-    "ppo_vector-box": ("ppo_vector", [*SMALL, "--env-id=bench.simulators:torch/Pendulum-v1", "--num-envs=4"]),
-    "sac_vector": ("sac_vector", [*SMALL, "--batch-size=32", "--num-envs=4", "--env-id=batched:Counting-v0"]),
+    "ppo_vector-box": ("ppo_vector", [*SMALL, PENDULUMS, "--num-envs=4", "--desired-kl=0.01"]),
+    "sac_vector": ("sac_vector", [*SMALL, "--batch-size=32", "--num-envs=4", PENDULUMS, "--n-steps=3", "--norm-obs"]),
 }
-
-
-def toy_id(env, **kwargs):
-    """An id that carries its kwargs."""
-    name = "_".join([env, *[f"{key}_{value}" for key, value in kwargs.items()]]) + "-v0"
-    if name not in gym.registry:
-        gym.register(name, getattr(toys, env), disable_env_checker=True, kwargs=kwargs)
-    return name
 
 
 def toy(name, env="Counter", **kwargs):
     """Flags for a tiny run of a script on a toy env that it can handle."""
     kwargs = ({"action": "box"} if name[:3] in ("sac", "td3") else {"obs": "image"} if "atari" in name else {}) | kwargs
-    if name in MINIS:
-        flags = ["--env-id", toy_id(env, **kwargs), *["--num-envs=1"] * ("ppo" in name)]
-    else:
-        flags = ["--env-id", f"toys:{env}-v0", "--env-kwargs", json.dumps(kwargs), "--eval-episodes=1", "--num-envs=1"]
+    flags = ["--env-id", f"toys:{env}-v0", "--env-kwargs", json.dumps(kwargs), "--eval-episodes=1"]
     flags += ["--hidden-sizes", "8", "--total-timesteps=48"]
     if name.startswith("ppo"):
-        flags += ["--num-steps=12", "--num-minibatches=2", "--update-epochs=2"]
+        flags += ["--num-envs=1", "--num-steps=12", "--num-minibatches=2", "--update-epochs=2"]
         return flags + ["--seq-len=2", "--lstm-size=4"] * ("lstm" in name)
     return flags + ["--learning-starts=12", "--batch-size=4", "--buffer-size=1000", "--train-frequency=2"]
+
+
+def on(env_id):
+    """Flags that put a toy run on a real env."""
+    return [f"--env-id={env_id}", "--env-kwargs={}"]
+
+
+def small(name):
+    return counting(name) if name in VECTOR else toy(name)
 
 
 def counting(name, env="Counting", **habits):
     """Flags for 12 steps of 6 counting envs, in a vector script."""
     flags = [f"--env-id=batched:{env}-v0", "--env-kwargs", json.dumps(habits), "--num-envs=6", "--hidden-sizes=8"]
-    flags += ["--total-timesteps=72"]
+    flags += ["--total-timesteps=72", "--eval-episodes=0"]
     return flags + (["--num-steps=12"] if "ppo" in name else ["--learning-starts=30", "--batch-size=4"])
-
-
-def toy_updates(name):
-    """The gradient steps in a run of toy(name)."""
-    return 4 * 2 * 2 if name.startswith("ppo") else (48 - 12) // 2
 
 
 def train(name, folder, *flags):
     """`name` may be a loaded, patched script."""
-    module = scripts.load(name) if isinstance(name, str) else name
-    return module.train(scripts.parse_args(module, [*map(str, flags), "--run-dir", str(folder)]))
+    module = load(name) if isinstance(name, str) else name
+    return module.train(module.parse_args([*map(str, flags), "--run-dir", str(folder)]))
 
 
 def faults(script, flags, *modes, **options):
@@ -101,16 +88,41 @@ def recipe(title, folder, name=None):
 
 
 def build(name, *flags):
-    """A script's module, envs and untrained agent."""
-    module = scripts.load(name)
-    args = scripts.parse(module, list(flags))
+    """A script's module, env and untrained agent."""
+    module = load(name)
+    args = parse(module, list(flags))
     torch.manual_seed(0)
-    envs = module.Envs(args, lambda row: None)
-    return module, envs, module.Agent(args, envs.obs_space, envs.action_space)
+    env = module.Episodes(module.make_env(args))
+    return module, env, module.Agent(args, env.observation_space, env.action_space)
+
+
+def kept(module, kind):
+    """A list that gets each instance of one of the script's classes."""
+    made, init = [], getattr(module, kind).__init__
+    getattr(module, kind).__init__ = lambda self, *inputs: made.append(self) or init(self, *inputs)
+    return made
+
+
+def wrapped(name, folder, wrapper):
+    """A copy whose make_env puts this around the env that it makes."""
+    return rewritten(name, folder, (r"^        env = gym\.make(_vec)?\(args.*\n", rf"\g<0>    env = {wrapper}\n"))
+
+
+def at(step, line):
+    """An edit for `rewritten`, which runs the line at the top of the training loop."""
+    return r"^( +)for step in .*\n", rf"\g<0>\1    if step == {step}: {line}\n"
+
+
+def first_return(policy):
+    return next(playing.episodes(policy, 1, 10_000, None)).total
+
+
+def column(folder, key):
+    return [row[key] for row in rows(folder, key)]
 
 
 def command(name, *flags):
-    return [sys.executable, str(scripts.find(name)), *map(str, flags)]
+    return [sys.executable, str(find(name)), *map(str, flags)]
 
 
 def launch(name, *flags, env=None, **kwargs):
@@ -119,27 +131,27 @@ def launch(name, *flags, env=None, **kwargs):
 
 def benchmark(*words, env=None, **kwargs):
     env = os.environ | (env or {})
-    words = [scripts.ROOT / "benchmark.sh", *map(str, words)]
+    words = [ROOT / "benchmark.sh", *map(str, words)]
     return subprocess.run(words, env=env, capture_output=True, text=True, **kwargs)
 
 
 def rows(folder, key="global_step"):
-    return [row for row in map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()) if key in row]
+    return [row for row in map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()) if key in row]
 
 
 def checkpoint(folder):
-    return torch.load(folder / "checkpoint.pt", weights_only=True)
+    return torch.load(Path(folder, "checkpoint.pt"), weights_only=True)
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file() and path.name != ".lock"}
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file() and path.name != ".lock"}
 
 
 def refusal(name, *flags, folder="refused"):
-    module = scripts.load(name) if isinstance(name, str) else name
+    module = load(name) if isinstance(name, str) else name
     with pytest.raises(getattr(module, "UserError", SystemExit)) as error:
         train(module, folder, *flags)
-    assert len(str(error.value).splitlines()) <= 2
+    assert "\n" not in str(error.value)
     return str(error.value)
 
 
@@ -148,7 +160,7 @@ def assert_same(a, b):
 
 
 def edited(name, folder, *replacements):
-    source = scripts.find(name).read_text()
+    source = find(name).read_text()
     for old, new in replacements:
         assert source.count(old) == 1, old
         source = source.replace(old, new)
@@ -158,7 +170,7 @@ def edited(name, folder, *replacements):
 
 def rewritten(name, folder, *substitutions):
     """A copy edited by regular expressions, which lean on less of its text than `edited` does."""
-    source = scripts.find(name).read_text()
+    source = find(name).read_text()
     for pattern, replacement in substitutions:
         source, count = re.subn(pattern, replacement, source, flags=re.M)
         assert count, pattern

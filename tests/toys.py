@@ -1,12 +1,9 @@
 """Environments whose right answers can be worked out by hand."""
 
-import multiprocessing
 import os
 import random
 import sys
-import threading
 import time
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -185,37 +182,22 @@ class Pair(Aim):
 class Habit(Counter):
     """Four-step episodes, with one of the habits that people's envs have."""
 
-    open_instances, lock = 0, threading.Lock()
+    open_instances = 0
 
-    def __init__(self, habit, **kwargs):
-        super().__init__(**{"n": 4} | {key: kwargs.pop(key) for key in ("action", "obs") if key in kwargs})
-        self.habit, self.in_worker = habit, multiprocessing.parent_process() is not None
-        self.first = self.in_worker and multiprocessing.current_process().name.endswith("-0")
-        with open("made.txt", "a") as file:
-            print(os.getpid(), repr(kwargs), file=file)
-        if habit == "single" and Habit.open_instances:
+    def __init__(self, habit, goal=None, **kwargs):
+        super().__init__(n=4, **kwargs)
+        self.habit, self.info, self.open = habit, {}, habit == "single"
+        if self.open and Habit.open_instances:
             raise RuntimeError("the simulator is in use")
-        if habit == "stillborn" and self.first:
-            raise RuntimeError("no licence left")
+        Habit.open_instances += self.open
         if habit == "greedy":
-            kwargs["goal"].clear()
-        if habit == "child" and self.in_worker:
-            (child := multiprocessing.Process(target=lambda: time.sleep(60))).start()
-            Path(f"child-{child.pid}").touch()
-        Habit.open_instances += habit == "single"
+            assert goal == [1, 2]
+            goal.clear()
 
     def step(self, action):
         obs, reward, terminated, truncated, info = super().step(action)
-        if self.habit == "dies" and self.first and self.steps == 10:
-            os._exit(1)
-        if self.habit == "hangs" and (self.steps == 20 or self.np_random_seed >= 1_000_000):
-            Path("hung").touch()
-            time.sleep(600)
-        if self.habit == "locks":
-            assert Habit.lock.acquire(timeout=2)
-            Habit.lock.release()
-        draws = {"numpy": np.random.rand, "python": random.random, "own": self.np_random.random}
-        draws |= {"torch": lambda: sys.modules["torch"].rand(()).item(), "array": lambda: np.ones(1)}
+        if self.habit == "numpy":
+            reward = np.random.rand()
         if self.habit == "informs":
             info = {
                 "is_success": self.steps % 16 == 4,
@@ -223,10 +205,11 @@ class Habit(Counter):
                 "name": "x",
                 "v": np.ones(2),
             }
-        return obs, draws.get(self.habit, lambda: reward)(), terminated, truncated, info
+        return obs, reward, terminated, truncated, self.info if self.habit == "one info" else info
 
     def close(self):
-        Habit.open_instances -= self.habit == "single"
+        Habit.open_instances -= self.open
+        self.open = False
 
 
 class Mission(spaces.Space):
@@ -323,7 +306,7 @@ class Overflowing(Counter):
 
 
 class Seeder(Counter):
-    """Seeds the global generators when it is made, or at each reset."""
+    """Seeds the global generators when it is made, at each step, or at each reset from its third on."""
 
     def __init__(self, when, **kwargs):
         super().__init__(**kwargs)
@@ -336,8 +319,12 @@ class Seeder(Counter):
                 seed(0)
 
     def reset(self, **kwargs):
-        self.seed_all("reset")
+        self.seed_all("reset" if self.steps > 3 else "")
         return super().reset(**kwargs)
+
+    def step(self, action):
+        self.seed_all("step")
+        return super().step(action)
 
 
 class Lives(gym.Wrapper):

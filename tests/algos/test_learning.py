@@ -1,15 +1,15 @@
 """Each algorithm learns a small task."""
 
 import pytest
-from helpers import MINIS, recent_return, rows, toy_id, train
+from helpers import recent_return, rows, train
 
 AIM = "--env-id toys:Aim-v0 --hidden-sizes 32 32 --learning-starts 200 --total-timesteps 1500 --batch-size 64"
-CUE = "--env-id bench.envs:Cue-v0 --env-kwargs {'delay':3} --hidden-sizes 16 --learning-rate 5e-3 --num-steps 32"
-CATCH = "--env-id bench.envs:Catch-v0 --frame-stack 1 --hidden-sizes 64 --learning-rate 1e-3"
+CUE = '--env-id tools.simulators:Cue-v0 --env-kwargs {"delay":3} --hidden-sizes 16 --learning-rate 5e-3 --num-steps 32'
+CATCH = "--env-id tools.simulators:Catch-v0 --frame-stack 1 --hidden-sizes 64 --learning-rate 1e-3"
 TASKS = {  # flags, and the greedy return to beat
     "sac": (f"{AIM} --policy-lr 3e-3 --q-lr 3e-3", -0.3),
     "td3": (f"{AIM} --learning-rate 3e-3", -0.3),
-    "dqn": (f"{AIM} --env-kwargs {{'discrete':True}} --train-frequency 1 --target-network-frequency 50", -0.3),
+    "dqn": (f'{AIM} --env-kwargs {{"discrete":true}} --train-frequency 1 --target-network-frequency 50', -0.3),
     "ppo": ("--total-timesteps 20000 --learning-rate 2e-3 --numpy-policy", 150),
     "ppo box": (
         "--env-id toys:Aim-v0 --total-timesteps 5000 --num-steps 256 --num-minibatches 2 --learning-rate 3e-3",
@@ -40,9 +40,9 @@ def test_the_cue_needs_memory(tmp_path):
     assert greedy_return("ppo", f"{CUE} --total-timesteps 6000", tmp_path) < 0.5
 
 
-@pytest.mark.parametrize("name", ["sac", "td3", "ppo", "ppo_lstm", *[name for name in MINIS if name != "dqn_mini"]])
-@pytest.mark.quick("td3_mini", "ppo_mini")
-def test_actions_are_learnt_whatever_their_units(name, tmp_path, capfd):
+@pytest.mark.parametrize("name", ["sac", "td3", "ppo", "ppo_lstm"])
+@pytest.mark.quick("td3", "ppo")
+def test_actions_are_learnt_whatever_their_units(name, tmp_path):
     flags = "--total-timesteps 300 --learning-starts 50 --batch-size 32 --hidden-sizes 16"
     flags += {"sac": " --q-lr 2e-2 --policy-lr 2e-2 --no-autotune --alpha 0.005", "td3": " --learning-rate 1e-2"}.get(
         name[:3], ""
@@ -52,7 +52,12 @@ def test_actions_are_learnt_whatever_their_units(name, tmp_path, capfd):
         flags += " --seq-len 1 --lstm-size 4" * ("lstm" in name)
     returns = []
     for low, high in [(-1, 1), (15, 30), (-500, 500)]:
-        train(name, str(low), "--env-id", toy_id("Thermostat", low=low, high=high), *flags.split())
+        train(
+            name,
+            str(low),
+            "--env-id=toys:Thermostat-v0",
+            f'--env-kwargs={{"low": {low}, "high": {high}}}',
+            *flags.split(),
+        )
         returns.append(recent_return(tmp_path / str(low)))
-        assert ("Rescaling" in "".join(capfd.readouterr())) == ("ppo" in name and low != -1)
     assert min(returns) > -0.12

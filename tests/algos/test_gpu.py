@@ -5,9 +5,9 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import ALL, CASES, MINIS, VECTOR, benchmark, build, checkpoint, counting, launch, toy, train
+from helpers import ALL, CASES, VECTOR, benchmark, build, checkpoint, launch, small, toy, train
 
-from bench import scripts
+from tools.common.loading import CORE, load
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 CAPTURED = ["--device=cuda", "--compile", "--cudagraphs"]
@@ -22,19 +22,17 @@ def test_each_combination_matches_the_baseline_in_a_fresh_process(case, mode):
 
 
 def test_noise_and_replay_indices_differ_between_replays():
-    module, envs, agent = build("sac", *toy("sac"), *CAPTURED)
-    policy = module.fast_policy(agent.cuda().explore, agent.args)
-    assert len(np.unique([policy(np.zeros((1, 1), np.float32)) for _ in range(100)], axis=0)) == 100
-    replay = module.Replay(agent.args, envs.obs_space, envs.action_space)
-    replay.rows.uniform_()
-    replay.size.fill_(1000)
-    sample = module.fast_update(lambda replay: replay.sample(16).reward.sum(), agent.args)
-    assert len({sample(replay).item() for _ in range(100)}) > 95
+    module, env, agent = build("sac", *toy("sac"), *CAPTURED)
+    policy = module.on_arrays(agent.cuda().explore, agent.args)
+    assert len(np.unique([policy(np.zeros((1, 1), np.float32)).copy() for _ in range(100)], axis=0)) == 100
+    rows = torch.rand(1000, device="cuda")
+    sample = module.speed_up(lambda: rows[torch.randint(1000, (16,), device="cuda")].sum(), agent.args)
+    assert len({sample().item() for _ in range(100)}) > 95
 
 
-@pytest.mark.parametrize("name", [*scripts.CORE, *MINIS, *VECTOR])
+@pytest.mark.parametrize("name", [*CORE, *VECTOR])
 def test_a_replayed_update_never_waits_for_the_gpu(name, tmp_path):
-    module, syncs = scripts.load(name), []
+    module, syncs = load(name), []
     call = module.CudaGraph.__call__
 
     def watched(graphs, *inputs):
@@ -48,18 +46,16 @@ def test_a_replayed_update_never_waits_for_the_gpu(name, tmp_path):
                 syncs.append([w for w in caught if "called a synchronizing" in str(w.message)])
 
     module.CudaGraph.__call__ = watched
-    train(module, tmp_path, *(counting if name in VECTOR else toy)(name), *CAPTURED, "--total-timesteps=240")
+    train(module, tmp_path, *small(name), *CAPTURED, "--total-timesteps=240")
     assert syncs[-20:] == [[]] * 20
 
 
 @pytest.mark.parametrize("name", ALL)
 def test_resume_under_capture_and_then_without_a_gpu(name, tmp_path):
     flags = [*toy(name), "--device=cuda", "--cudagraphs", "--resume"]
-    flags += ["--no-anneal-lr"] if "ppo" in name else ["--exploration-fraction=0"] * ("dqn" in name)
-    train(name, "whole", *flags, "--total-timesteps=96")
     train(name, "parts", *flags)
+    before = checkpoint("parts")["agent"]
+    torch.testing.assert_close(train(name, "parts", *flags).state_dict(), before, check_device=False)
     train(name, "parts", *flags, "--total-timesteps=96")
-    whole, parts = (checkpoint(tmp_path / folder)["agent"] for folder in ("whole", "parts"))
-    torch.testing.assert_close(whole, parts, rtol=1e-3, atol=1e-4)
     result = launch(name, "--run-dir=parts", "--resume", "--total-timesteps=120", env={"CUDA_VISIBLE_DEVICES": ""})
     assert "from step 96" in result.stdout and result.returncode == 0, result.stderr

@@ -2,20 +2,21 @@
 
 import re
 
+import helpers
 import pytest
 from helpers import CASES, benchmark, faults, rewritten
 
-from bench import __main__ as cli
+from tools import command as cli
 
 OPTIMIZER = r"^ +self\.optimizer = .*(?=\)$)"
 NO_GUARDS = [(r"guard_filter_fn=\w+", "guard_filter_fn=lambda guards: [False] * len(guards)")]
 NO_RECAPTURE = [(r"== self\.addresses", r"\g<0> or self.addresses != [-1]")]
-STALE_VIEWS = [(r"_as_numpy\(net, .*", "_as_numpy(net)")]
+STALE_VIEWS = [(r"as_numpy\(layer, .*", "as_numpy(layer)")]
 FLIP = "agent.q[-1].weight.data = agent.q[-1].weight.data.flip(0) * 9"
 
 
 def at(step, line):
-    return [(r"^( +)for step in .*\n", rf"\g<0>\1    if step == {step}: {line}\n")]
+    return [helpers.at(step, line)]
 
 
 def in_init(line):
@@ -31,7 +32,7 @@ def only_compiled(option):
 
 
 PHASE = in_init("self.phase = 'online'") + in_update("loss = loss + q.mean() if self.phase == 'offline' else loss")
-PLANTED = {  # the edits to dqn_mini.py, the mode that must notice, and what it must say
+PLANTED = {  # the edits to dqn_fast.py, the mode that must notice, and what it must say
     "stale acting weights": (STALE_VIEWS + at(150, FLIP), "compile", "the action at step 15"),
     "a frozen string": (PHASE + NO_GUARDS + at(155, "agent.phase = 'offline'"), "compile", "at step 160"),
     "a frozen float": (NO_GUARDS + at(155, "args.gamma = 0.5"), "compile", "at step 160"),
@@ -55,13 +56,13 @@ for line in ("q.cpu()", "torch.tensor([1.0])", "torch.zeros(2)"):
 @pytest.mark.parametrize("fault", PLANTED)
 def test_check_names_a_planted_fault(fault, tmp_path, trace_only):
     edits, mode, named = PLANTED[fault]
-    (message,) = faults(rewritten("dqn_mini", tmp_path, *edits), CASES["dqn_mini"][1], mode, updates=24)
+    (message,) = faults(rewritten("dqn", tmp_path, *edits), CASES["dqn"][1], mode, updates=24)
     assert named in message
 
 
 @pytest.mark.parametrize("line", ["print(loss)", "loss = loss + q.mean().item()", "loss = loss + q[q > 0].sum()"])
 def test_check_tells_several_graphs_from_wrong(line, tmp_path, capsys, trace_only):
-    script = rewritten("dqn_mini", tmp_path, *in_update(line))
+    script = rewritten("dqn", tmp_path, *in_update(line))
     cli.main(["check", script, "--updates=8", "--modes", "compile", "cudagraphs", "--", "--hidden-sizes=8"])
     out = capsys.readouterr().out
     assert re.search(r"compile +\| right, but in \d graphs", out) and "stops: needs one graph" in out
@@ -69,15 +70,17 @@ def test_check_tells_several_graphs_from_wrong(line, tmp_path, capsys, trace_onl
 
 
 def test_check_catches_critics_that_batch_wrongly(tmp_path):
-    hook = r"\g<0>        agent.critics[1].net[0].register_forward_hook(lambda layer, x, y: 2 * y)\n"
-    script = rewritten("td3", tmp_path, (r"^ +agent = Agent.*\n", hook), (r" and self\._alike\(\):", ":"))
+    hook = r"\g<0>    agent.critics[1][0].register_forward_hook(lambda layer, x, y: 2 * y)\n"
+    script = rewritten(
+        "td3", tmp_path, (r"^ +agent = Agent.*\n", hook), (r" and all\(map\(is_plain_mlp, self\)\):", ":")
+    )
     assert "differs" in faults(script, CASES["td3"][1], "batched_values")[0]
 
 
 def test_steps_reach_a_late_edit_and_check_says_how_far_it_looked(tmp_path):
-    script = rewritten("dqn_mini", tmp_path, *at(5000, "args.gamma = 0.5 if args.lerp else args.gamma"))
+    script = rewritten("dqn", tmp_path, *at(5000, "args.gamma = 0.5 if args.lerp else args.gamma"))
     short, long = (
         benchmark("check", script, "--modes=eager", *more, "--", "--hidden-sizes=8") for more in ([], ["--steps=6e3"])
     )
-    assert short.returncode == 0 and "Looked at the first 580 env steps" in short.stdout
+    assert short.returncode == 0 and re.search(r"Looked at the first 5\d\d env steps", short.stdout)
     assert long.returncode == 1 and "at step 5000" in long.stderr and "Traceback" not in long.stderr

@@ -1,14 +1,14 @@
 """An edited copy does what its author wrote, in every mode, or stops and says how to write it."""
 
 import textwrap
-from pathlib import Path
 
 import pytest
 import torch
-from helpers import ALL, CASES, MINIS, edited, faults, toy, train
+from helpers import ALL, CASES, edited, faults, toy, train
 from torch import nn
 
-from bench import scripts
+from tools.common.arguments import parse
+from tools.common.loading import find, load
 
 KNOBS = """
 GAIN = [1.0]
@@ -54,7 +54,7 @@ CHANGES = {
 
 def with_changes(name, folder, changes, prepare="add_knob(agent)"):
     """A copy that runs each line of `changes` at the top of its loop, the first time that it reaches that step."""
-    loop = next(line for line in scripts.find(name).read_text().splitlines(keepends=True) if " for step in " in line)
+    loop = next(line for line in find(name).read_text().splitlines(keepends=True) if " for step in " in line)
     indent = loop[: loop.index("for")]
     before = textwrap.indent(f"{prepare}\nchanges = {changes}\n", indent)
     inside = "while changes and step >= min(changes):\n    net = acting_net(agent)\n"
@@ -66,17 +66,14 @@ def with_changes(name, folder, changes, prepare="add_knob(agent)"):
     return edited(name, folder, *replacements)
 
 
-@pytest.mark.parametrize("name", ["dqn", "dqn_mini"])
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.quick("*-dqn_mini")
-def test_each_kind_of_change_is_followed(change, name, tmp_path, trace_only):
-    script = with_changes(name, tmp_path, {135: CHANGES[change]})
-    modes = ["compile"] + ["cudagraphs"] * (name in MINIS)  # both sizes capture with the same text
-    assert faults(script, CASES[name][1], *modes, updates=10) == []
+def test_each_kind_of_change_is_followed(change, tmp_path, trace_only):
+    script = with_changes("dqn", tmp_path, {135: CHANGES[change]})
+    assert faults(script, CASES["dqn"][1], "compile", "cudagraphs", updates=10) == []
 
 
-@pytest.mark.parametrize("name", [name for name in [*ALL, *MINIS] if name not in ("dqn", "dqn_mini")])
-@pytest.mark.quick("ppo_mini", "sac")
+@pytest.mark.parametrize("name", [name for name in ALL if name != "dqn"])
+@pytest.mark.quick("ppo", "sac")
 def test_every_script_follows_changes(name, tmp_path, trace_only):
     script, flags = CASES[name]
     flags = (
@@ -86,14 +83,14 @@ def test_every_script_follows_changes(name, tmp_path, trace_only):
     )
     first, second = (16, 32) if "ppo" in name else (104, 108) if "dqn" not in name else (120, 140)
     changes = {first: CHANGES["replaced weights"], second: CHANGES["a string"], second + 1: CHANGES["a rebound tensor"]}
-    modes = ("compile", "cudagraphs") if name in MINIS else ("compile",)
+    modes = ("compile", "cudagraphs")
     assert faults(with_changes(script, tmp_path, changes), flags, *modes, updates=64 if "ppo" in name else 16) == []
 
 
 SHRINK = """for p, new in zip(agent.actor.parameters(), Actor(args, 3, 1).parameters()):
     p.data = 0.8 * p.data + 0.2 * new.data"""
-NEW_ACTOR = "agent.actor = Actor(args, 3, 1); agent.actor_optimizer = Adam(args, agent.actor.parameters(), 1e-3)"
-FRESH = "agent.load_state_dict(Agent(args, envs.obs_space, envs.action_space).state_dict())"
+NEW_ACTOR = "agent.actor = Actor(args, 3, 1); agent.actor_optimizer = Optimizer(agent.actor.parameters(), 1e-3)"
+FRESH = "agent.load_state_dict(Agent(args, env.observation_space, env.action_space).state_dict())"
 
 
 @pytest.mark.parametrize(
@@ -106,26 +103,18 @@ def test_a_changed_run_ends_at_its_baseline_s_weights(name, lines, tmp_path, tra
     torch.testing.assert_close(compiled, baseline, rtol=1e-3, atol=1e-5)
     unedited = train(name, "unedited", *flags, "--baseline").state_dict()
     assert not torch.allclose(unedited["actor_optimizer.m"], baseline["actor_optimizer.m"], rtol=1e-2, atol=0)
-    assert name != "sac" or baseline["critic_optimizer.t"] == 6  # the reset reached the optimizer's count
+    assert name != "sac" or baseline["critic_optimizer.bias1"] == pytest.approx(
+        1 - 0.9**7
+    )  # the reset reached the optimizer's count
 
 
 def test_inductor_follows_a_weight_with_new_strides(tmp_path):
-    script = with_changes("dqn_mini", tmp_path, {135: CHANGES["new strides"]}, prepare="pass")
-    assert faults(script, CASES["dqn_mini"][1], "compile", updates=16) == []
+    script = with_changes("dqn", tmp_path, {135: CHANGES["new strides"]}, prepare="pass")
+    assert faults(script, CASES["dqn"][1], "compile", updates=16) == []
 
 
-def test_an_attribute_given_to_one_critic_is_followed(tmp_path, trace_only):
-    script = with_changes("td3", tmp_path, {106: "agent.critics[1].gain = 3.0"}, prepare="pass")
-    source = (
-        Path(script).read_text().replace("class QNetwork(nn.Module):\n", "class QNetwork(nn.Module):\n    gain = 1.0\n")
-    )
-    Path(script).write_text(source.replace("return self.net(torch.cat(", "return self.gain * self.net(torch.cat("))
-    assert faults(script, [*CASES["td3"][1], "--policy-frequency=1"], "compile+batched_values", updates=16) == []
-
-
-@pytest.mark.parametrize(("name", "layer"), [("td3", "critics[1].net[1]"), ("td3_mini", "critics[1][1]")])
-@pytest.mark.quick("td3_mini-*")
-def test_a_patched_layer_of_one_critic_is_followed(name, layer, tmp_path, trace_only):
+def test_a_patched_layer_of_one_critic_is_followed(tmp_path, trace_only):
+    name, layer = "td3", "critics[1][1]"
     script = with_changes(name, tmp_path, {106: f"agent.{layer}.forward = torch.cos"}, prepare="pass")
     assert faults(script, [*CASES[name][1], "--policy-frequency=1"], "compile+batched_values", updates=16) == []
 
@@ -133,21 +122,20 @@ def test_a_patched_layer_of_one_critic_is_followed(name, layer, tmp_path, trace_
 def test_a_tensor_rebound_at_every_step_is_followed_or_stops_capture(tmp_path, trace_only):
     noisy = dict.fromkeys(range(200), "net[-1].shift = torch.randn_like(net[-1].shift)")
     (message,) = faults(with_changes("dqn", tmp_path, noisy), CASES["dqn"][1], "compile", "cudagraphs", updates=16)
-    assert "replaced at every call" in message and "copy_()" in message
+    assert "a new tensor at every call" in message and "copy_()" in message
 
 
-@pytest.mark.parametrize("name", ["dqn", "td3_mini"])
-@pytest.mark.quick("dqn")
-def test_a_value_that_keeps_recompiling_is_named(name, tmp_path, trace_only):
+def test_a_value_that_keeps_recompiling_is_named(tmp_path, trace_only):
+    name = "dqn"
     script = with_changes(name, tmp_path, {step: f"net[-1].scale = {1 + step / 100}" for step in range(48)})
-    with pytest.raises(Exception, match=r"\.scale.* keeps changing.*nn\.Buffer"):
+    with pytest.raises(Exception, match=r"keeps changing.*\.scale.*nn\.Buffer"):
         train(script, "run", *toy(name), "--compile")
 
 
-@pytest.mark.parametrize("name", ["sac", "td3", "sac_mini", "td3_mini"])
+@pytest.mark.parametrize("name", ["sac", "td3"])
 def test_critics_are_ordinary_modules(name):
-    module = scripts.load(name)
-    args = scripts.parse(module, ["--num-critics=3", "--batched-values"])
+    module = load(name)
+    args = parse(module, ["--num-critics=3", "--batched-values"])
     env = module.make_env(args)
     critics, inputs = module.Agent(args, env.observation_space, env.action_space).critics, torch.randn(5, 4).split(3, 1)
     layers = [layer for layer in critics.modules() if isinstance(layer, nn.Linear) and layer.weight.shape == (256, 256)]
@@ -158,20 +146,18 @@ def test_critics_are_ordinary_modules(name):
     for normalise in (lambda layer: None, nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm):
         normalise(layers.pop())
         critics.eval()
-        each = [q(torch.cat(inputs, 1)) if name in MINIS else q(*inputs) for q in critics]
+        each = [q(torch.cat(inputs, 1)) for q in critics]
         torch.testing.assert_close(critics(*inputs), torch.stack(each), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize(
     ("name", "old", "new"),
     [
-        ("td3", "mlp(obs_dim + action_dim, *args.hidden_sizes, 1)", "mlp(4, 8, 1).insert(0, nn.BatchNorm1d(4))"),
+        ("td3", "mlp(n_in, *args.hidden_sizes, 1)", "mlp(4, 8, 1).insert(0, nn.BatchNorm1d(4))"),
         (
             "sac",
-            "return tanh_gaussian(mean, log_std, torch.randn(mean.shape, device=obs.device))",
-            "normal = torch.distributions.Normal(mean, log_std.exp(), validate_args=False)\n"
-            "        u = normal.rsample()\n"
-            "        return u.tanh(), (normal.log_prob(u) - (1 - u.tanh() ** 2 + 1e-6).log()).sum(-1)",
+            "u = mean + log_std.exp() * noise",
+            "u = torch.distributions.Normal(mean, log_std.exp(), validate_args=False).rsample()",
         ),
     ],
 )

@@ -1,4 +1,4 @@
-"""Whole updates of both sizes, beside the papers' equations written with torch's own parts.
+"""Whole updates, beside the papers' equations written with torch's own parts.
 
 The settings are extreme and the weights scrambled, so that every term, clip and minimum changes the result.
 """
@@ -10,18 +10,19 @@ import types
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, toy
+from helpers import assert_same, build, kept, toy, train
 from torch import distributions as D
 from torch.nn import functional as F
 
-from bench import scripts
+from tools.common.arguments import parse
+from tools.common.loading import load
 
 B = 64
 
 
 def scrambled(name, *flags, **env):
-    module = scripts.load(name)
-    args = scripts.parse(module, [*toy(name, **env), "--baseline", "--gamma=0.8", *flags])
+    module = load(name)
+    args = parse(module, [*toy(name, **env), "--baseline", "--gamma=0.8", *flags])
     env = module.make_env(args)
     torch.manual_seed(0)
     agent = module.Agent(args, env.observation_space, env.action_space)
@@ -34,7 +35,7 @@ def transitions(module, space, action):
     """The five fields, and a replay that always gives them in the script's own shapes."""
     obs, next_obs = torch.randn(2, B, *space.shape) if len(space.shape) == 1 else 255 * torch.rand(2, B, *space.shape)
     fields = (obs, action, torch.randn(B), next_obs, (torch.rand(B) < 0.3).float())
-    batch = [x.reshape(B, -1) for x in fields] if scripts.is_mini(module) else module.Batch(*fields)
+    batch = [x.reshape(B, -1) if x.ndim < 3 else x for x in fields]
     return fields, types.SimpleNamespace(sample=lambda size: batch)
 
 
@@ -81,7 +82,7 @@ def regress(adam, critics, obs, action, y):
     return stats | {"qf1_loss": losses[0], "qf2_loss": losses[1]}
 
 
-@pytest.mark.parametrize("name", ["sac_mini", "sac"])
+@pytest.mark.parametrize("name", ["sac"])
 def test_sac(name):
     module, agent, space = scrambled(name, "--tau=0.3", "--policy-lr=0.01", "--q-lr=0.02")
     (obs, action, reward, next_obs, terminated), replay = transitions(module, space, torch.rand(B, 2))
@@ -122,7 +123,7 @@ def test_sac(name):
     torch.testing.assert_close(explored, sample(obs)[0], rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["td3_mini", "td3"])
+@pytest.mark.parametrize("name", ["td3"])
 def test_td3(name):
     noises = ["--policy-noise=0.9", "--noise-clip=0.7", "--exploration-noise=0.6"]
     module, agent, space = scrambled(name, "--tau=0.3", "--learning-rate=0.01", *noises)
@@ -152,7 +153,7 @@ def test_td3(name):
     torch.testing.assert_close(explored, wanted, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["dqn_mini", "dqn", "dqn_atari"])
+@pytest.mark.parametrize("name", ["dqn", "dqn_atari"])
 def test_dqn(name):
     module, agent, space = scrambled(name, "--learning-rate=1e-4" if "atari" in name else "--learning-rate=0.01")
     (obs, action, reward, next_obs, terminated), replay = transitions(module, space, torch.randint(3, [B]).float())
@@ -171,11 +172,10 @@ def test_dqn(name):
 def heads(name, agent, obs, discrete):
     """The policy as one of torch's distributions, and the values."""
     if name == "ppo_atari":
-        policy, value = agent(obs)
-        return D.Categorical(logits=policy.logits), value
+        features = agent.trunk(obs)
+        return D.Categorical(logits=agent.actor(features)), agent.critic(features)[:, 0]
     if name == "ppo_lstm":  # sequences of one step, from an empty memory
-        zeros = torch.zeros(len(obs), agent.args.lstm_size)
-        obs, _ = agent.memory.step(obs, zeros, zeros)
+        obs = agent.memory.step(obs, torch.zeros(len(obs), 2, agent.args.lstm_size))[:, 0]
     out, value = (mlp(net, obs, activation=torch.tanh) for net in (agent.actor, agent.critic))
     if discrete:
         return D.Categorical(logits=out), value[:, 0]
@@ -184,14 +184,14 @@ def heads(name, agent, obs, discrete):
 
 
 def as_rollout(name, module, data):
+    obs, *rest = data.values()
     if name == "ppo_lstm":
-        memory = {"first": torch.zeros(B), "h": torch.zeros(B, 4), "c": torch.zeros(B, 4)}
-        return module.Batch(**{key: x[:, None] for key, x in (data | memory).items()})
-    return list(data.values()) if name == "ppo_mini" else module.Batch(**data)
+        return [x[:, None] for x in (obs, torch.ones(B), torch.zeros(B, 2, 4), *rest)]
+    return [obs, *rest]
 
 
 @pytest.mark.parametrize("plain", [False, True], ids=["clipped", "plain"])
-@pytest.mark.parametrize("case", ["ppo_mini", "ppo_mini box", "ppo", "ppo box", "ppo_lstm", "ppo_atari"])
+@pytest.mark.parametrize("case", ["ppo", "ppo box", "ppo_lstm", "ppo_atari"])
 def test_ppo(case, plain):
     name, *box = case.split()
     rate = 1e-4 if "atari" in name else 0.01
@@ -229,24 +229,84 @@ def test_ppo(case, plain):
     assert_alike(agent, twin, optimizer=adam)
 
 
-def test_the_mini_s_gae_is_the_sum_in_the_paper():
-    module, agent, _ = scrambled("ppo_mini", "--num-envs=3", "--gae-lambda=0.5", "--norm-reward")
-    rng = np.random.default_rng(0)
-    reward, running, value, final_value = rng.normal(size=(4, 12, 3))
-    reward[0, 0] = 99
-    terminated, truncated = rng.random((2, 12, 3)) < 0.2
-    latest = rng.normal(size=3)
-    outcomes = np.stack([reward, running, terminated, truncated], -1).reshape(-1, 4)
-    ours = module.gae(outcomes, value.flatten(), np.append(final_value[truncated], latest), agent).reshape(12, 3)
-
-    next_value = np.where(truncated, final_value, np.vstack([value[1:], latest]))
-    delta = (reward / running.std()).clip(-10, 10) + np.where(terminated, 0, 0.8 * next_value) - value
-    for t, i in np.ndindex(12, 3):
-        end = next((k for k in range(t, 12) if terminated[k, i] or truncated[k, i]), 11)
-        assert ours[t, i] == pytest.approx(sum(0.4 ** (k - t) * delta[k, i] for k in range(t, end + 1)), abs=1e-4)
+def test_gae_is_the_sum_in_the_paper():
+    module, rng = load("ppo"), np.random.default_rng(0)
+    reward, value, next_value = rng.normal(size=(3, 20, 3))
+    terminated, truncated = rng.random((2, 20, 3)) < 0.15
+    ends = types.SimpleNamespace(terminated=terminated, truncated=truncated)
+    ours = module.gae(ends, reward, value, next_value, module.Args(gamma=0.8, gae_lambda=0.5))
+    delta = reward + np.where(terminated, 0, 0.8 * next_value) - value
+    for t, i in np.ndindex(20, 3):
+        end = next((k for k in range(t, 20) if terminated[k, i] or truncated[k, i]), 19)
+        assert ours[t, i] == pytest.approx(sum(0.4 ** (k - t) * delta[k, i] for k in range(t, end + 1)), abs=1e-5)
 
 
-@pytest.mark.parametrize("name", ["sac_mini", "sac"])
+def test_ppo_scales_rewards_by_the_spread_of_the_discounted_return():
+    module = load("ppo")
+    rollouts = kept(module, "Rollout")
+    agent = train(module, "run", *toy("ppo"), "--norm-reward", "--gamma=0.5", "--total-timesteps=12")
+    assert rollouts[0].running_return.ravel().tolist() == [1, 1.5, 1.75] * 4
+    assert agent.return_norm.std().item() == pytest.approx(np.std([1, 1.5, 1.75]), rel=1e-3)
+
+
+def test_the_normaliser_matches_numpy_far_from_zero():
+    normalizer, x = load("ppo").Normalizer(2, True), np.random.default_rng(0).normal(101_325, 5, (300, 2))
+    for part in np.split(x, [1, 2, 50]):
+        normalizer.scale(part, learn=True)
+    assert normalizer.scale(x) == pytest.approx((x - x.mean(0)) / x.std(0), abs=1e-4)
+
+
+def test_categorical_samples_follow_the_logits():
+    _, _, agent = build("ppo", *toy("ppo"))
+    agent.actor.forward = lambda obs: torch.tensor([0.1, 0.2, 0.7]).log()
+    actions = agent.greedy(None, agent.noise(20_000))
+    assert (actions.bincount() / 20_000).tolist() == pytest.approx([0.1, 0.2, 0.7], abs=0.01)
+
+
+def test_sac_s_log_density_is_finite_where_tanh_saturates(monkeypatch):
+    actor, mean = build("sac", *toy("sac"))[2].actor, torch.tensor([[20.0]], requires_grad=True)
+    actor.forward = lambda obs: (mean, 0 * mean)
+    monkeypatch.setattr(torch, "randn", torch.zeros)
+    _, log_prob = actor.sample(mean)
+    assert [log_prob.item(), torch.autograd.grad(log_prob, mean)[0].item()] == pytest.approx([37.695, 2], abs=1e-3)
+
+
+@pytest.mark.parametrize("lerp", [True, False])
+def test_polyak_averages_weights_and_copies_buffers(lerp):
+    module, online, target = load("sac"), torch.nn.BatchNorm1d(2), torch.nn.BatchNorm1d(2)
+    target.weight.data.zero_()
+    online(torch.randn(5, 2))
+    for _ in range(200):
+        module.polyak(online, target, module.Args(lerp=lerp))
+    assert target.weight.tolist() == pytest.approx([1 - 0.995**200] * 2, abs=1e-5)
+    assert_same(target.running_mean, online.running_mean)
+
+
+def test_double_q_lets_the_online_network_choose():
+    _, _, agent = build("dqn", *toy("dqn"), "--gamma=0.5", "--double-q")
+    agent.q.forward = lambda obs: torch.tensor([[3.0, 2, 1]] * 2, requires_grad=True)
+    agent.target_q.forward = lambda obs: torch.tensor([[10.0, 30, 20]] * 2)
+    action, reward, terminated = torch.tensor([[1.0, 2], [1, 5], [0, 1]])[..., None]
+    stats = agent.update(types.SimpleNamespace(sample=lambda size: (None, action, reward, None, terminated)))
+    assert stats["losses/td_loss"] == ((2 - (1 + 0.5 * 10)) ** 2 + (1 - 5) ** 2) / 2
+
+
+def test_the_optimizer_is_torch_s_adamw():
+    ours, x, options = torch.nn.Linear(3, 2), torch.randn(8, 3), {"betas": (0.5, 0.9), "eps": 1e-5, "weight_decay": 0.1}
+    theirs = copy.deepcopy(ours)
+    optimizer = load("sac").Optimizer(ours.parameters(), 0.01, **options)
+    reference = torch.optim.AdamW(theirs.parameters(), **options)
+    for lr in np.linspace(0.03, 0, 40).tolist():
+        optimizer.lr.fill_(lr)
+        optimizer.zero_grad()
+        ours(x).square().mean().backward()
+        optimizer.step(max_norm=0.5)
+        reference.param_groups[0]["lr"] = lr
+        descend(reference, theirs(x).square().mean(), 0.5)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize("name", ["sac"])
 def test_sac_s_fixed_temperature_and_resting_targets_stay(name):
     module, agent, space = scrambled(name, "--no-autotune")
     before = copy.deepcopy(agent)
@@ -256,16 +316,10 @@ def test_sac_s_fixed_temperature_and_resting_targets_stay(name):
         assert_same(agent.target_critics.state_dict(), before.target_critics.state_dict())
 
 
-@pytest.mark.parametrize("name", ["ppo_mini", "ppo", "ppo_lstm", "ppo_atari"])
+@pytest.mark.parametrize("name", ["ppo", "ppo_lstm", "ppo_atari"])
 def test_equal_advantages_give_no_policy_loss(name):
     module, agent, space = scrambled(name)
     data = dict.fromkeys(["obs", "action", "log_prob", "value", "advantage", "returns"], torch.ones(B))
     data |= {"obs": torch.rand(B, *space.shape), "action": torch.zeros(B, dtype=torch.long)}
     stats = agent.update(as_rollout(name, module, data), torch.arange(B))
     assert stats.get("policy_loss", stats.get("losses/policy_loss")) == 0
-
-
-def test_a_state_dependent_std_is_bounded():
-    _, agent, _ = scrambled("ppo", "--state-dependent-std", action="box")
-    agent.actor.net[-1].bias.data[2:] = torch.tensor([-99, 99])
-    assert agent.actor(torch.zeros(1, 1)).log_std.tolist() == [[-5, 2]]

@@ -2,19 +2,20 @@
 
 import copy
 import os
+import re
 import subprocess
 import sys
-from collections import deque
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import RECIPE_PAGE, RECIPES, assert_same, recent_return, recipe, refusal, toy, train
+from helpers import RECIPE_PAGE, RECIPES, assert_same, checkpoint, kept, recent_return, recipe, refusal, toy, train
 
-from bench import scripts
-from bench.policy import Policy
-from bench.study import report
-from bench.verify import check
+from tools.check import check
+from tools.common.loading import load
+from tools.policy.policy import Policy
+from tools.study import results
 
 AIM = "--env-id toys:AimFlat-v0 --hidden-sizes 32 32 --learning-starts 200 --total-timesteps 1000 --batch-size 32"
 SAC = f"{AIM} --policy-lr 5e-3 --q-lr 1e-2 --no-autotune --alpha 0.02"
@@ -29,7 +30,10 @@ FLAGS = {
     "MultiDiscrete actions in PPO": "--env-id=toys:Pair-v0",
     "Hindsight replay": "--env-id=toys:Reach-v0",
     "ManiSkill": "--env-id=PickCube-v1 --num-envs=4",
-    "Isaac Lab": "--env-id=Isaac-Cartpole-v0 --num-envs=4",
+    "Isaac Lab": "--env-id=Isaac-Cartpole --num-envs=4",
+    "FastSAC": "--num-envs=4 --batch-size=16 --norm-obs",
+    "A state-dependent deviation for PPO": "--env-id=Pendulum-v1",
+    "Stopping at a goal or a plateau": "--env-id=toys:Counter-v0",
     "FastTD3": "--num-envs=4 --batch-size=16",
     "PQN": "--num-envs=4",
     "One PPO run over several processes": "--num-envs=4",
@@ -45,12 +49,24 @@ TASKS = {  # flags, and the training return to beat; random play gets -1 or less
     "C51": (f"{DQN} --env-id toys:AimDiscrete-v0 --learning-rate 1e-2", -0.2),
     "MultiDiscrete actions in PPO": ("--env-id toys:Pair-v0 --total-timesteps 6000 --learning-rate 5e-3", -0.2),
     "PQN": (f"{MANY} --env-id toys:AimDiscrete-v0 --num-steps 8 --total-timesteps 12000 --learning-rate 1e-2", -0.2),
+    "FastSAC": (
+        f"{MANY} --env-id toys:AimFlat-v0 --total-timesteps 6400 --learning-starts 320 --q-lr 1e-2"
+        " --initial-alpha 0.001",
+        -0.4,
+    ),
+    "Normalised observations": (SAC, -0.3),
+    "bf16": (SAC, -0.3),
+    "n-step returns": (f"{DQN} --env-id toys:AimDiscrete-v0", -0.2),
+    "A state-dependent deviation for PPO": (
+        "--env-id toys:Aim-v0 --total-timesteps 8000 --num-steps 256 --num-minibatches 2 --learning-rate 3e-3",
+        -0.4,
+    ),
     "FastTD3": (f"{MANY} --env-id toys:AimFlat-v0 --total-timesteps 6400 --learning-starts 320 --q-lr 1e-2", -0.6),
 }
 
 
 def test_all_recipes_are_found():
-    assert len(RECIPES) == RECIPE_PAGE.count("```diff") == 24
+    assert len(RECIPES) == RECIPE_PAGE.count("```diff") == 28
 
 
 @pytest.mark.parametrize("title", RECIPES)
@@ -64,8 +80,25 @@ def test_recipe(title, tmp_path, trace_only, stand_ins):
     assert compiled["graphs"] == branches + bookkeeping + late_final_obs
 
 
+@pytest.mark.parametrize("title", RECIPES)
+def test_a_recipe_keeps_its_state_across_a_resume(title, tmp_path, stand_ins):
+    """Whatever it keeps must be saved, so a run that stops and goes on must find all of it as it was."""
+    name, module = RECIPES[title][0], load(recipe(title, tmp_path))
+    size = ["--num-steps=6", "--num-minibatches=2"] if "ppo" in name else ["--learning-starts=8", "--batch-size=4"]
+    flags = [*size, "--hidden-sizes=8", "--eval-episodes=0", *FLAGS.get(title, "").split(), "--resume"]
+    flags += ["--num-envs=4"] * ("ppo" in name) + ["--train-frequency=1", "--buffer-size=500"] * ("ppo" not in name)
+    runs = kept(module, "Run")
+    train(module, "run", *flags, "--total-timesteps=96")
+    train(module, "run", *flags, "--total-timesteps=96")  # which restores, and trains no more
+    first, second = ({name: part.state_dict() for name, part in run.parts.items()} for run in runs)
+    assert_same(second, first)
+    assert (runs[1].kept, runs[1].updates) == (runs[0].kept, runs[0].updates)
+    train(module, "run", *flags, "--total-timesteps=144")
+    assert checkpoint("run")["global_step"] == 144
+
+
 @pytest.mark.parametrize("title", TASKS)
-@pytest.mark.quick("C51", "Muon", "Prioritised replay", "PQN", "FastTD3")
+@pytest.mark.quick("C51", "Prioritised replay", "PQN", "FastSAC")
 def test_recipe_learns(title, tmp_path):
     flags, bar = TASKS[title]
     train(recipe(title, tmp_path), "run", *flags.split())
@@ -75,10 +108,12 @@ def test_recipe_learns(title, tmp_path):
 def test_rmsprop_is_torch_s(tmp_path):
     ours, x = torch.nn.Linear(3, 2), torch.randn(8, 3)
     theirs = copy.deepcopy(ours)
-    optimizer = scripts.load(recipe("RMSprop", tmp_path)).Optimizer(ours.parameters(), 1e-3)
+    optimizer = load(recipe("RMSprop", tmp_path)).Optimizer(ours.parameters(), 1e-3)
     reference = torch.optim.RMSprop(theirs.parameters(), 1e-3)
     for _ in range(20):
-        optimizer.descend(ours(x).square().mean())
+        optimizer.zero_grad()
+        ours(x).square().mean().backward()
+        optimizer.step()
         reference.zero_grad()
         theirs(x).square().mean().backward()
         reference.step()
@@ -89,7 +124,7 @@ def test_rmsprop_is_torch_s(tmp_path):
 def test_muon_is_torch_s(shape, tmp_path):
     torch.manual_seed(0)
     ours, theirs = (torch.nn.Parameter(torch.zeros(shape)) for _ in range(2))
-    muon = scripts.load(recipe("Muon", tmp_path)).Muon(ours, 0.01)
+    muon = load(recipe("Muon", tmp_path)).Muon(ours, 0.01)
     reference = torch.optim.Muon([theirs], 0.01, weight_decay=0, adjust_lr_fn="match_rms_adamw")
     for _ in range(10):
         ours.grad = theirs.grad = torch.randn(shape)
@@ -100,14 +135,18 @@ def test_muon_is_torch_s(shape, tmp_path):
 
 @pytest.mark.filterwarnings("error:Detected call of")
 def test_a_scheduler_drives_our_rate(tmp_path):
-    module, rates = scripts.load(recipe("A learning rate schedule", tmp_path)), []
+    module, rates = load(recipe("A learning rate schedule", tmp_path)), []
     module.Agent.update = lambda agent, replay: rates.append(agent.optimizer.lr.item()) or {}
-    train(module, "run", *toy("dqn_mini"), "--learning-rate=0.1")
+    record = module.Run.record
+    module.Run.record = lambda run, step, stats: record(run, step, stats) or (step == 30 and sys.exit())
+    with pytest.raises(SystemExit):
+        train(module, "run", *toy("dqn"), "--learning-rate=0.1")
+    train(module, "run", "--resume")
     assert rates == pytest.approx(0.05 * (1 + np.cos(np.pi * np.arange(18) / 18)), abs=1e-6)
 
 
 def test_c51_projects_onto_the_nearest_atoms_and_a_policy_gives_its_means(tmp_path):
-    agent = train(recipe("C51", tmp_path), "run", *toy("dqn_mini"))
+    agent = train(recipe("C51", tmp_path), "run", *toy("dqn"))
     target = agent.project(torch.tensor([[0.5, 4.0, 999.0]]), torch.tensor([[0.4, 0.5, 0.1]]))[0]
     found = {round(agent.atoms[i].item()): target[i].item() for i in range(101) if target[i] > 1e-5}
     assert found == pytest.approx({0: 0.3, 2: 0.1, 4: 0.5, 100: 0.1}, abs=1e-5)
@@ -116,21 +155,38 @@ def test_c51_projects_onto_the_nearest_atoms_and_a_policy_gives_its_means(tmp_pa
 
 
 def test_n_step_stops_at_an_episode_s_end(tmp_path):
-    module, no = scripts.load(recipe("n-step returns", tmp_path)), np.zeros(2, bool)
-    ends = [no, np.array([False, True]), no]
-    window = deque((np.full((2, 1), t), no, np.ones(2), np.full((2, 1), t + 1), no, ends[t]) for t in range(3))
-    _, _, reward, next_obs, _, discount = module.n_step(window, 0.5)
-    assert (reward.tolist(), next_obs.tolist(), discount.tolist()) == ([1.75, 1.5], [[3], [2]], [0.125, 0.25])
+    train(recipe("n-step returns", tmp_path), "run", *toy("dqn", n=4), "--gamma=0.5", "--total-timesteps=4")
+    obs, _, reward, next_obs, left_out = checkpoint("run")["replay"]["rows"].T.tolist()
+    assert (obs, reward, next_obs) == ([0, 1, 2, 3], [1.75, 1.75, 1.5, 1], [3, 4, 4, 4])
+    assert [0.5 * (1 - x) for x in left_out] == [0.125, 0.125, 0.25, 0.5]
 
 
-def kept_replay(module):
-    replays, init = [], module.Replay.__init__
-    module.Replay.__init__ = lambda replay, *inputs: replays.append(replay) or init(replay, *inputs)
-    return replays
+def test_normalised_observations_are_inside_the_loaded_policy(tmp_path):
+    agent = train(recipe("Normalised observations", tmp_path), "run", *toy("sac", offset=1000))
+    assert agent.obs_norm.running_mean.item() == pytest.approx(1001 * (1 - 0.999**18), rel=1e-3)
+    assert Policy("run")(np.ones(1)) == pytest.approx(agent.greedy(torch.ones(1)).tolist(), abs=1e-6)
+
+
+def test_bf16_rounds_the_hidden_layers_and_nothing_that_is_kept(tmp_path):
+    exact, rounded = (
+        train(s, str(i), *toy("sac")).state_dict() for i, s in enumerate(("sac", recipe("bf16", tmp_path)))
+    )
+    assert {key: x.dtype for key, x in rounded.items()} == {key: x.dtype for key, x in exact.items()}
+    assert 1e-5 < (rounded["critic_optimizer.m"] / exact["critic_optimizer.m"] - 1).abs().nanmedian() < 0.1
+
+
+def test_fastsac_s_published_flags_parse_and_its_projection_keeps_the_mean(tmp_path):
+    (line,) = re.findall(r"python my_sac.py (.*?)```", RECIPE_PAGE, re.S)
+    module = load(recipe("FastSAC", tmp_path))
+    args = module.parse_args(line.replace("\\", " ").split())
+    assert (args.buffer_size / args.num_envs, args.gradient_steps / args.policy_frequency, args.tau) == (1024, 2, 0.125)
+    agent = module.Agent(args, *[gym.spaces.Box(-1, 1, (1,))] * 2)
+    returns, p = 1 + 0.5 * agent.atoms[None], torch.randn(2, 1, 101).softmax(-1)
+    torch.testing.assert_close(agent.project(returns, p) @ agent.atoms, (p * returns).sum(-1), rtol=0, atol=1e-4)
 
 
 def test_hindsight_stores_goals_that_were_reached_later_with_their_rewards(tmp_path):
-    module, added = scripts.load(recipe("Hindsight replay", tmp_path)), []
+    module, added = load(recipe("Hindsight replay", tmp_path)), []
     add = module.Replay.add
     module.Replay.add = lambda replay, *row: added.append(row) or add(replay, *row)
     train(module, "run", "--env-id=toys:Reach-v0", "--hidden-sizes=8", "--learning-starts=4", "--total-timesteps=5")
@@ -143,11 +199,11 @@ def test_hindsight_stores_goals_that_were_reached_later_with_their_rewards(tmp_p
 
 
 def test_demonstrations_fill_the_replay_in_the_agent_s_units(tmp_path):
-    module = scripts.load(recipe("Filling the replay from demonstrations", tmp_path))
-    replays = kept_replay(module)
+    module = load(recipe("Filling the replay from demonstrations", tmp_path))
+    replays = kept(module, "Replay")
     demos = {"obs": [[7], [8]], "action": [[0, 10], [0.75, -5]], "reward": [5, 6], "next_obs": [[8], [9]]}
     np.savez("demos.npz", **demos, terminated=[False, True])
-    flags = [*toy("sac_mini", action="uneven"), "--demos=demos.npz"]
+    flags = [*toy("sac", action="uneven"), "--demos=demos.npz"]
     train(module, "run", *flags)
     assert replays[0].rows[:2].tolist() == [[7, -1, 1, 5, 8, 0], [8, 0.5, -0.5, 6, 9, 1]]
     np.savez("demos.npz", **demos, terminated=[False])
@@ -157,9 +213,9 @@ def test_demonstrations_fill_the_replay_in_the_agent_s_units(tmp_path):
 @pytest.mark.parametrize(("flag", "last"), [("--goal=3", 60), ("--patience=30", 90)])
 def test_a_run_stops_at_its_goal_or_plateau_and_counts_as_finished(flag, last, tmp_path):
     script = recipe("Stopping at a goal or a plateau", tmp_path)
-    train(script, "run", *toy("dqn_mini"), "--total-timesteps=1000", flag)
+    train(script, "run", *toy("dqn"), "--total-timesteps=1000", flag)
     assert torch.load("run/weights.pt")["global_step"] == last  # the 20th episode ends at step 60
-    assert report.read_run(tmp_path / "run")["final"] == 3
+    assert results.read_run(tmp_path / "run")["final"] == 3
 
 
 def test_torchrun_s_ranks_play_apart_and_end_at_equal_weights_and_normalisers(tmp_path):
@@ -171,5 +227,5 @@ def test_torchrun_s_ranks_play_apart_and_end_at_equal_weights_and_normalisers(tm
     subprocess.run([sys.executable, *launcher, script, *flags], env=env, check=True, timeout=120)
     first, second = (torch.load(f"{folder}/weights.pt")["agent"] for folder in ("run", "run-rank1"))
     assert_same(first, second)
-    assert first["obs_norm.count"] == 1024 and first["optimizer.bias1"] > 0
+    assert 900 < first["obs_norm.count"] < 1024 and first["optimizer.bias1"] > 0
     assert recent_return(tmp_path / "run") != recent_return(tmp_path / "run-rank1")

@@ -1,0 +1,152 @@
+"""The fast path follows autograd's rarer uses or says why not, and leaves the process as it found it."""
+
+import types
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from helpers import CASES, at, build, faults, refusal, rewritten, toy, train
+from torch import nn
+
+from tools.check import standin
+from tools.common.loading import ROOT, load
+
+HOOKS = {
+    "register_hook": "lambda g: g * 0",
+    "register_post_accumulate_grad_hook": "lambda p: [p.grad.zero_(), None][1]",
+}
+
+
+@pytest.mark.parametrize("name", ["dqn"])
+def test_the_user_s_own_compiled_code_keeps_its_gradient_after_a_run(name, trace_only):
+    before = torch._dynamo.config.get_config_copy()
+    train(name, "run", *toy(name), "--compile")
+    assert torch._dynamo.config.get_config_copy() == before
+    weight = nn.Parameter(torch.tensor(3.0))
+
+    @torch.compile(backend="eager")
+    def step(x):
+        loss = (weight * x).square()
+        print("a break")
+        loss.backward()
+
+    step(torch.tensor(2.0))
+    assert weight.grad == 24
+
+
+def test_the_private_frame_hook_traces_a_method_once_and_is_then_taken_off():
+    """one_graph calls torch's set_eval_frame itself. Were that to do nothing, the update would run eagerly."""
+    graphs, net = [], nn.Sequential(nn.Identity())
+    method = types.MethodType(lambda self, x: self(x) + 1, net)
+    fast = load("dqn").one_graph(method, lambda graph, _: graphs.append(graph) or (lambda x: (x + 7,)))
+    assert [fast(torch.zeros(1)).item() for _ in range(3)] == [7] * 3 and len(graphs) == 1
+    assert method(torch.zeros(1)) == 1
+
+
+@pytest.mark.parametrize("step", [1, 150])
+@pytest.mark.parametrize("hook", HOOKS)
+def test_a_gradient_hook_is_followed_or_stops_a_capture(hook, step, tmp_path, trace_only):
+    script = rewritten("dqn", tmp_path, at(step, f"agent.q[0].weight.{hook}({HOOKS[hook]})"))
+    assert faults(script, CASES["dqn"][1], "compile", updates=24) == []
+    module = load(script)
+    with standin.fake_cuda():
+        assert "gradient hook" in refusal(module, *toy("dqn"), "--cudagraphs", "--total-timesteps=200")
+
+
+def test_an_in_place_edit_of_data_compiles(tmp_path):
+    decay = r"^( +)self\.optimizer\.step\(\)\n", r"\g<0>\1for p in self.q.parameters(): p.data -= 0.02 * p.data\n"
+    assert faults(rewritten("dqn", tmp_path, decay), ["--hidden-sizes=8"], "compile", updates=8) == []
+
+
+@pytest.mark.parametrize("mode", ["--baseline", "--compile"])
+@pytest.mark.parametrize("name", ["sac", "td3"])
+@pytest.mark.quick("sac*")
+def test_a_layer_that_is_frozen_during_a_run_stays_still(name, mode, tmp_path, trace_only):
+    line = "agent.first = [next(agent.actor.parameters()).requires_grad_(False).clone(), list(agent.actor.parameters())[-1].clone()]"  # noqa: E501
+    agent = train(rewritten(name, tmp_path, at(24, line)), "run", *toy(name), mode)
+    first, *_, last = agent.actor.parameters()
+    assert first.equal(agent.first[0]) and not last.equal(agent.first[1])
+
+
+def test_a_trunk_that_is_given_twice_steps_once():
+    weight = nn.Parameter(torch.zeros(1))
+    weight.sum().backward()
+    load("ppo").Optimizer([weight, weight], 0.01).step()
+    assert weight.item() == pytest.approx(-0.01)
+
+
+def test_a_layer_that_is_thawed_later_says_what_to_do():
+    module, net = load("ppo"), nn.Linear(1, 1)
+    net.bias.requires_grad_(False)
+    optimizer = module.Optimizer(net.parameters(), 0.01)
+    net.bias.requires_grad_(True)
+    with pytest.raises(module.UserError, match="Make a new Optimizer"):
+        optimizer.step()
+
+
+def test_a_captured_function_takes_fresh_arguments_and_writes_back():
+    module = load("sac")
+
+    class Sum(nn.Module):
+        def update(self, obs, total):
+            total += obs.sum()
+            return 2 * obs
+
+    obs, total = torch.arange(40.0).view(20, 2), torch.zeros(())
+    with standin.fake_cuda():
+        update = module.speed_up(Sum().update, module.Args(cudagraphs=True))
+        assert [update(obs[[i]], total).tolist() for i in range(20)] == (2 * obs[:, None]).tolist()
+    assert total == 780 and module.CudaGraph.replays == 19
+
+
+def test_a_slice_by_a_tensor_has_the_mend_that_the_docs_give(tmp_path, trace_only):
+    mend = "torch.where(torch.arange(len(priority), device=priority.device) < self.size, priority, 0)"
+    assert mend in (ROOT / "docs/editing.md").read_text()
+    lines = f"priority = self.rows[:, 0].abs(); self.rows[0, 2] += 1e-3 * {mend}.max()"
+    script = rewritten("dqn", tmp_path, (r"^( +)(?=huge = )", rf"\1{lines}\n\1"))
+    module = load(script)
+    with standin.fake_cuda():
+        captured = train(module, "captured", *toy("dqn"), "--cudagraphs")
+    torch.testing.assert_close(captured.state_dict(), train(script, "eager", *toy("dqn")).state_dict())
+
+
+def test_capture_leaves_other_threads_free_to_use_the_gpu():
+    module = load("dqn")
+    with standin.fake_cuda(), mock.patch.object(torch.cuda, "graph", wraps=torch.cuda.graph) as capture:
+        train(module, "run", *toy("dqn"), "--cudagraphs")
+    assert capture.call_args.kwargs["capture_error_mode"] == "thread_local"
+
+
+def test_numpy_s_noise_in_an_update_is_the_baseline_s_and_its_line_is_named(tmp_path, capsys, trace_only):
+    line = "reward = reward + torch.from_numpy(np.random.randn(4, 1)).float()"
+    script = rewritten("dqn", tmp_path, (r"^( +)obs, action, reward.*replay.sample.*\n", rf"\g<0>\1{line}\n"))
+    eager, compiled = (train(script, mode, *toy("dqn"), f"--{mode}").state_dict() for mode in ("baseline", "compile"))
+    torch.testing.assert_close(compiled, eager, rtol=0, atol=1e-6)
+    assert f"`{line}`" in capsys.readouterr().out
+
+
+def test_acting_beside_a_gpu_copies_the_weights_only_when_they_have_changed():
+    module, _, agent = build("dqn", *toy("dqn"))
+    greedy, obs, copies = module.in_numpy(agent.greedy, agent.args), np.ones((1, 1), np.float32), []
+    as_a_gpu_does = lambda x, force: copies.append(x) or np.array(x.tolist(), np.float32)  # noqa: E731
+    with mock.patch.multiple(torch.Tensor, is_cpu=False, numpy=as_a_gpu_does), torch.no_grad():
+        for best in range(3):
+            agent.q[-1].bias[best] = 10.0 * (best + 1)
+            assert [greedy(obs).item() for _ in range(3)] == [best] * 3
+        agent.q[-1].bias.data[0] = 99  # as a replayed graph writes
+        module.CudaGraph.replays += 1
+        assert greedy(obs) == 0
+    assert len(copies) == 4 + 2 + 2 + 4
+
+
+def test_check_names_an_observation_outside_its_space():
+    (message,) = faults("dqn", ["--hidden-sizes=8", "--env-id=toys:Overflowing-v0"], "eager", updates=8)
+    assert "outside Discrete(2)" in message
+
+
+@pytest.mark.parametrize("name", ["td3"])
+def test_a_critic_with_a_backward_hook_isn_t_batched(name, tmp_path):
+    line = "list(agent.critics[1].modules())[-1].register_full_backward_hook(lambda layer, into, out: (-into[0],))"
+    script = rewritten(name, tmp_path, (r"^( +)agent = Agent.*\n", rf"\g<0>\1{line}\n"))
+    assert faults(script, CASES[name][1], "baseline+batched_values", updates=8) == []

@@ -1,0 +1,50 @@
+"""Each script stands alone, and the copies between scripts stay identical."""
+
+import ast
+import shutil
+import sys
+import tomllib
+
+import pytest
+from helpers import ALL, VECTOR, checkpoint, launch
+
+from bench import sync
+from tools.common import loading
+from tools.common.loading import ROOT, find
+
+
+def test_shared_text_is_the_same():
+    """After editing one copy, run python -m bench.sync SCRIPT."""
+    assert sorted(map(find, sync.ALL.split())) == sorted((ROOT / "algos").glob("[a-z]*.py"))
+    assert sync.differences() == []
+
+
+def test_sync_names_a_copy_that_differs_and_spreads_the_one_that_it_is_given(tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "ALGOS", shutil.copytree(ROOT / "algos", tmp_path / "algos"))
+    find("td3").write_text(find("td3").read_text() + "# an edit\n")
+    assert sync.differences() == ["the run differs in td3_fast.py"]
+    sync.main("td3")
+    assert find("sac_vector").read_text().endswith("# an edit\n")
+
+
+@pytest.mark.parametrize("name", [*ALL, *VECTOR])
+def test_a_script_needs_only_what_it_declares(name):
+    source = find(name).read_text()
+    nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
+    imported = {(getattr(node, "module", None) or node.names[0].name).split(".")[0] for node in nodes}
+    five = {"torch", "gymnasium", "numpy", "tyro", "wandb"}
+    assert imported - sys.stdlib_module_names - {"filelock", "ale_py"} == five  # torch installs filelock
+    declared = tomllib.loads("\n".join(line[2:] for line in source.split("# ///")[1].splitlines()[1:]))["dependencies"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert declared == project["dependencies"][:5] + project["optional-dependencies"]["atari"] * ("atari" in name)
+
+
+@pytest.mark.parametrize("name", [*ALL, *VECTOR])
+@pytest.mark.quick("sac", "ppo_vector")
+def test_a_renamed_lone_copy_trains(name, tmp_path):
+    shutil.copy(find(name), "mine.py")
+    flags = ["--total-timesteps=64", "--eval-max-steps=5", *["--buffer-size=99"] * ("ppo" not in name)]
+    result = launch("mine.py", *flags, env={"PYTHONPATH": "", "PYTHONPROFILEIMPORTTIME": "1"})
+    (folder,) = (tmp_path / "runs").glob("*__mine__1__*")
+    assert checkpoint(folder)["global_step"] >= 64 and "greedy return" in result.stdout
+    assert "gymnasium" in result.stderr and "wandb" not in result.stderr  # which only --track imports
