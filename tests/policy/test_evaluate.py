@@ -5,14 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import toy, train
+from helpers import first_return, on, toy, train
 
-from bench import __main__ as cli
-from bench import evaluate
-from bench.policy import Policy
-from bench.scripts import UserError
+from tools import command as cli
+from tools.common.errors import UserError
+from tools.policy.policy import Policy
 
-PENDULUM = [*toy("td3_mini"), "--env-id=Pendulum-v1", "--learning-rate=0.05", "--save-every=16"]
+PENDULUM = [*toy("td3"), *on("Pendulum-v1"), "--learning-rate=0.05", "--save-every=16"]
 
 
 def kept(folder, metric="eval/return_mean"):
@@ -22,7 +21,7 @@ def kept(folder, metric="eval/return_mean"):
 
 def test_snapshots_are_played_once_and_the_best_is_loaded_and_exported(capsys):
     for seed in "12":
-        train("td3_mini", f"study/{seed}", *PENDULUM, f"--seed={seed}")
+        train("td3", f"study/{seed}", *PENDULUM, f"--seed={seed}")
     with pytest.raises(UserError, match="evaluate --snapshots"):
         Policy("study/1", step="best")
     words = ["evaluate", "study", "--snapshots", "--episodes=1"]
@@ -31,7 +30,7 @@ def test_snapshots_are_played_once_and_the_best_is_loaded_and_exported(capsys):
     out = capsys.readouterr().out
     assert "6 saved steps: 0 evaluated, 6 to go" in out and "6 evaluated, 0 to go" in out
 
-    returns = {step: evaluate.play(Policy("study/1", step=step), 1)[0][0] for step in (16, 32, 48)}
+    returns = {step: first_return(Policy("study/1", step=step)) for step in (16, 32, 48)}
     assert kept("study/1") == pytest.approx(returns) and len(set(returns.values())) == 3
     best = max(returns, key=returns.get)
     weights = Policy("study/1", step="best").run.agent.state_dict()
@@ -48,7 +47,7 @@ def test_snapshots_are_played_once_and_the_best_is_loaded_and_exported(capsys):
 
 
 def test_another_env_is_kept_apart_and_one_that_does_not_fit_is_named():
-    train("dqn_mini", "run", *toy("dqn_mini"))
+    train("dqn", "run", *toy("dqn"))
     cli.main(["evaluate", "run", "--snapshots", "--episodes=1"])
     cli.main(["evaluate", "run", "--snapshots", "--episodes=1", '--env-kwargs={"n": 7}'])
     cli.main(["evaluate", "run", "--snapshots", "--episodes=1", "--env-id=toys:Uneven-v0"])
@@ -59,7 +58,7 @@ def test_another_env_is_kept_apart_and_one_that_does_not_fit_is_named():
 
 
 def test_a_long_episode_is_cut_aloud_and_a_flag_lifts_the_cut(capsys):
-    train("dqn_mini", "run", *toy("dqn_mini", n=10_001))
+    train("dqn", "run", *toy("dqn", n=10_001))
     cli.main(["evaluate", "run", "--episodes=1"])
     cli.main(["evaluate", "run", "--episodes=1", "--max-steps=20000"])
     cut, whole = capsys.readouterr().out.splitlines()[-2:]
@@ -68,12 +67,12 @@ def test_a_long_episode_is_cut_aloud_and_a_flag_lifts_the_cut(capsys):
 
 
 def test_success_is_given_at_the_end_and_at_any_step(capsys):
-    train("dqn_mini", "run", *toy("dqn_mini", "Informer", says="midway"))
+    train("dqn", "run", *toy("dqn", "Informer", says="midway"))
     cli.main(["evaluate", "run"])
     assert "success rate 0.00 at the end, 1.00 at any step" in capsys.readouterr().out
 
 
-def test_a_full_script_s_own_evaluations_feed_the_report():
+def test_a_script_s_own_evaluations_feed_the_report():
     train("dqn", "run", *toy("dqn"), "--eval-every=16")
     cli.main(["report", "run", "--metric=eval/return_mean", "--out=figure"])
     (run,) = json.loads(Path("figure/summary.json").read_text())["runs"]
@@ -82,7 +81,7 @@ def test_a_full_script_s_own_evaluations_feed_the_report():
 
 def test_a_broken_run_does_not_stop_the_others():
     for name in "ab":
-        train("dqn_mini", f"study/{name}", *toy("dqn_mini"))
+        train("dqn", f"study/{name}", *toy("dqn"))
     Path("study/a/weights.pt").write_bytes(b"")
     with pytest.raises(SystemExit, match="a/weights.pt is cut off"):
         cli.main(["evaluate", "study", "--snapshots"])

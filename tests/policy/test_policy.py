@@ -1,25 +1,23 @@
 """load, evaluate and export hand over the policy that was trained."""
 
-import shutil
+import os
 
 import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import ALL, MINIS, edited, rows, toy, toy_id, train
+from helpers import ALL, on, rows, toy, train, wrapped
 
-from bench import __main__ as cli
-from bench import scripts
-from bench.policy import Policy
+from tools import command as cli
+from tools.common.errors import UserError
+from tools.policy.policy import Policy
 
-TASKS = {"dqn": "CartPole-v1", "dqn_mini": "CartPole-v1", "ppo_atari": "bench.envs:Catch-v0"}
-TASKS["dqn_atari"] = "bench.envs:Catch-v0"
+TASKS = {"dqn": "CartPole-v1"} | dict.fromkeys(["ppo_atari", "dqn_atari"], "tools.simulators:Catch-v0")
 
 
-def trained(name, env=None, script=None):
-    flags = [*toy(name), f"--env-id={env or TASKS.get(name, 'Pendulum-v1')}", *["--env-kwargs={}"] * (name in ALL)]
-    return train(script or name, "run", *flags)
+def trained(name, script=None):
+    return train(script or name, "run", *toy(name), *on(TASKS.get(name, "Pendulum-v1")))
 
 
 def play(policy, env):
@@ -43,18 +41,8 @@ def test_a_plain_loop_gets_the_return_that_the_run_logged(name, tmp_path, capsys
     assert f"greedy return {logged:.1f} " in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", MINIS)
-def test_a_mini_s_policy_is_its_full_script_s(name, tmp_path, capsys):
-    trained(name.removesuffix("_mini"))
-    logged = rows((tmp_path / "run").rename("full"))[-1]["eval/return_mean"]
-    trained(name)
-    assert play(Policy("run"), Policy("run").make_env()) == pytest.approx(logged, rel=1e-3)
-    cli.main(["evaluate", "run", "--episodes=1"])
-    assert f"greedy return {logged:.1f} " in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("name", [*ALL, *MINIS])
-@pytest.mark.quick("*_mini", "ppo_lstm")
+@pytest.mark.parametrize("name", ALL)
+@pytest.mark.quick("dqn", "ppo", "ppo_lstm")
 def test_a_batch_a_sample_and_an_export(name):
     trained(name)
     policy = Policy("run")
@@ -77,24 +65,22 @@ def test_a_batch_a_sample_and_an_export(name):
     ("name", "kwargs"),
     [
         ("ppo", {"obs": "dict", "action": "matrix"}),
-        ("dqn_mini", {"obs": "tuple", "action": "offset"}),
-        ("ppo_mini", {"action": "uneven", "offset": 101_325}),
+        ("dqn", {"obs": "tuple", "action": "offset"}),
+        ("ppo", {"action": "uneven", "offset": 101_325}),
     ],
 )
 def test_flattening_and_action_units_are_inside_the_policy_and_its_export(name, kwargs, capsys):
-    trained(name, toy_id("Counter", **kwargs))
+    train(name, "run", *toy(name, **kwargs))
     policy = Policy("run")
-    assert play(policy, gym.make(policy.run.args.env_id)) == 3  # the env asserts its space
+    assert play(policy, gym.make("toys:Counter-v0", **kwargs)) == 3  # the env asserts its space
     cli.main(["export", "run", "--steps=20"])
     assert "acted as the policy does for 20 steps" in capsys.readouterr().out
 
 
 def test_an_edited_env_is_followed_by_load_and_fails_the_export(tmp_path):
-    line = "    env = gym_make(args, **kwargs)\n"
-    negated = "    env = gym.wrappers.TransformObservation(env, np.negative, None)\n"
-    trained("td3", script=edited("td3", tmp_path, (line, line + negated)))
+    trained("td3", wrapped("td3", tmp_path, "gym.wrappers.TransformObservation(env, np.negative, None)"))
     assert play(Policy("run"), gym.make("Pendulum-v1")) == pytest.approx(rows(tmp_path / "run")[-1]["eval/return_mean"])
-    with pytest.raises(SystemExit, match="the ONNX file acts"):
+    with pytest.raises(SystemExit, match="the file acts"):
         cli.main(["export", "run"])
     assert not (tmp_path / "policy.onnx").exists()
 
@@ -104,22 +90,25 @@ def test_an_atari_policy_names_and_offers_its_env():
     policy = Policy("run")
     assert {"AtariPreprocessing", "FrameStackObservation"} < {*policy.wrappers}
     assert policy(policy.make_env().reset()[0]) in range(6)
-    with pytest.raises(scripts.UserError, match="policy.make_env"):
+    with pytest.raises(UserError, match="policy.make_env"):
         policy(gym.make("ALE/Pong-v5").reset()[0])
 
 
-@pytest.mark.filterwarnings("ignore:.*has changed since")
-@pytest.mark.parametrize("name", ALL)
-def test_a_format_1_run_loads(name, tmp_path):
-    folder = shutil.copytree(scripts.ROOT / "tests" / "format-1" / name, tmp_path / "run")
-    with pytest.warns(UserWarning, match="stands in"):
-        policy = Policy(folder)
-    assert play(policy, policy.make_env()) == rows(folder, "eval/return_mean")[-1]["eval/return_mean"]
+@pytest.mark.parametrize("name", ["sac", "ppo_lstm"])
+def test_the_suffix_picks_the_kind_of_file(name):
+    trained(name)
+    with pytest.raises(SystemExit, match="End it in .onnx, or in .pt2"):
+        cli.main(["export", "run", "--out=p.pt"])
+    cli.main(["export", "run", "--out=p.pt2", "--steps=5"])
+    obs, state = torch.randn(5, 3), [torch.zeros(5, 4)] * 2 * ("lstm" in name)
+    action, *_ = torch.export.load("p.pt2").module()(obs, *state)
+    assert action.detach().numpy() == pytest.approx(Policy("run")(obs.numpy()), abs=1e-5)
+    assert sorted(os.listdir()) == ["p.pt2", "run"]
 
 
 def test_a_gpu_run_loads_on_a_cpu(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:0")  # as a GPU saves them
-    agent, config = trained("td3_mini"), tmp_path / "run" / "config.json"
+    agent, config = trained("td3"), tmp_path / "run" / "config.json"
     config.write_text(
         config.read_text().replace('"cpu"', '"cuda"').replace('"cudagraphs": false', '"cudagraphs": true')
     )
@@ -133,23 +122,23 @@ def test_epsilon_is_the_share_of_random_actions():
 
 
 def test_evaluate_films_a_saved_run(tmp_path, capsys):
-    train("td3_mini", "run", *toy("td3_mini"))
+    train("td3", "run", *toy("td3"))
     cli.main(["evaluate", "run", "--episodes=2", "--video=film", "--sample"])
     assert "sampled return 3.0 +/- 0.0, 2 episodes" in capsys.readouterr().out
     assert next((tmp_path / "film").glob("*.mp4")).stat().st_size > 0
 
 
 @pytest.mark.parametrize("command", ["evaluate", "export"])
-@pytest.mark.parametrize("name", ["dqn", "dqn_mini"])
-def test_a_folder_that_cannot_load_gets_one_line(name, command, tmp_path):
+def test_a_folder_that_cannot_load_gets_one_line(command, tmp_path):
     def message(folder):
         with pytest.raises(SystemExit) as error:
             cli.main([command, folder])
         assert "\n" not in str(error.value)
         return str(error.value)
 
-    trained(name)
-    weights = next(tmp_path.glob("run/*.pt"))
+    trained("dqn")
+    (tmp_path / "run/checkpoint.pt").unlink()
+    weights = tmp_path / "run/weights.pt"
     assert "is no run" in message("nowhere")
     weights.write_bytes(weights.read_bytes()[:999])
     assert "cut off" in message("run")

@@ -11,22 +11,18 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import ALL, MINIS, rewritten, toy, train
+from helpers import ALL, on, rewritten, toy, train, wrapped
 
-from bench import __main__ as cli
-from bench.policy import Policy
-from bench.scripts import UserError
+from tools import command as cli
+from tools.common.errors import UserError
+from tools.policy.policy import Policy
 
 OBS = {"a": np.float32([1, 2]), "b": np.float32([3, 4]), "choice": 1}
 
 
 def keyed():
-    train("td3_mini", "run", *toy("td3_mini"), "--env-id=toys:Keyed-v0")
+    train("td3", "run", *toy("td3"), *on("toys:Keyed-v0"))
     return Policy("run")
-
-
-def wrapped(name, folder, wrapper):
-    return rewritten(name, folder, (r"^( +)env = gym[._]make\(.*\n", rf"\g<0>\1env = {wrapper}\n"))
 
 
 def test_keys_in_another_order_are_named(monkeypatch):
@@ -67,7 +63,7 @@ def test_a_list_is_a_batch_and_threads_keep_to_their_own_calls():
 
 
 def test_a_worker_process_gets_the_same_actions_without_the_folder():
-    train("ppo_mini", "run", *toy("ppo_mini"), "--env-id=Pendulum-v1")
+    train("ppo", "run", *toy("ppo"), *on("Pendulum-v1"))
     policy, obs = Policy("run"), np.float32([[1, 0, 3], [0, 1, -3]])
     shutil.rmtree("run")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -87,8 +83,8 @@ def test_an_lstm_forgets_only_the_envs_named_and_pickles_its_memory():
         policy(obs[:2])
 
 
-@pytest.mark.parametrize("name", ["dqn_mini", "dqn"])
-def test_an_edited_or_missing_module_of_the_user_s_is_named(name, tmp_path, monkeypatch):
+def test_an_edited_or_missing_module_of_the_user_s_is_named(tmp_path, monkeypatch):
+    name = "dqn"
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.delitem(sys.modules, "nets", raising=False)
     Path("nets.py").write_text("SCALE = 1\n")
@@ -109,8 +105,8 @@ def test_a_cut_off_script_gets_one_line():
         cli.main(["evaluate", "run"])
 
 
-@pytest.mark.parametrize("name", ["td3_mini", "td3"])
-def test_a_transform_under_a_time_limit_is_inside_the_policy(name, tmp_path):
+def test_a_transform_under_a_time_limit_is_inside_the_policy(tmp_path):
+    name = "td3"
     wrapper = "gym.wrappers.TimeLimit(gym.wrappers.TransformObservation(env, np.negative, None), 2)"
     agent = train(wrapped(name, tmp_path, wrapper), "run", *toy(name))
     assert Policy("run")(np.ones(1)) == pytest.approx(agent.actor(-torch.ones(1)).tolist(), abs=1e-6)
@@ -118,7 +114,7 @@ def test_a_transform_under_a_time_limit_is_inside_the_policy(name, tmp_path):
 
 def test_export_refuses_a_wrapper_that_it_cannot_hold(tmp_path):
     wrapper = "gym.wrappers.FilterObservation(env, ['a'])"
-    train(wrapped("td3_mini", tmp_path, wrapper), "run", *toy("td3_mini"), "--env-id=toys:Keyed-v0")
+    train(wrapped("td3", tmp_path, wrapper), "run", *toy("td3"), *on("toys:Keyed-v0"))
     with pytest.raises(SystemExit, match="^error: make_env changes the observations"):
         cli.main(["export", "run"])
 
@@ -132,7 +128,7 @@ def test_export_writes_the_opset_asked_for_or_nothing():
     assert onnx.load("policy.onnx").opset_import[0].version == 17
 
 
-@pytest.mark.parametrize("name", [*ALL, *MINIS])
+@pytest.mark.parametrize("name", ALL)
 @torch.no_grad()
 def test_values_are_the_networks_own(name):
     with torch.enable_grad():
@@ -145,9 +141,10 @@ def test_values_are_the_networks_own(name):
         assert policy.q_values(obs) == pytest.approx(agent.q(x)[0].tolist(), abs=1e-6)
     elif name.startswith("ppo"):
         if name == "ppo_lstm":
-            x, _ = agent.memory.step(x, torch.zeros(1, 4), torch.zeros(1, 4))
-        out, value = agent(x) if "atari" in name else (agent.actor(x), agent.critic(x))
-        assert policy.probabilities(obs) == pytest.approx(getattr(out, "logits", out).softmax(-1)[0].tolist(), abs=1e-6)
+            x = agent.memory.step(x, torch.zeros(1, 2, 4))[:, 0]
+        x = agent.features(x) if "atari" in name else x
+        out, value = agent.actor(x), agent.critic(x)
+        assert policy.probabilities(obs) == pytest.approx(out.softmax(-1)[0].tolist(), abs=1e-6)
         assert policy.value(obs) == pytest.approx(value.item(), abs=1e-6)
     else:
         wanted = agent.critics(x, torch.tensor([[0.5, -0.2]])).flatten().tolist()
@@ -159,6 +156,6 @@ def test_values_are_the_networks_own(name):
 
 def test_a_value_is_in_the_env_s_units_of_reward():
     flags = ["--norm-reward", "--gamma=0.5", "--learning-rate=0.03", "--total-timesteps=1800", "--no-clip-vloss"]
-    train("ppo_mini", "run", *toy("ppo_mini", end="terminated"), *flags)
+    train("ppo", "run", *toy("ppo", end="terminated"), *flags)
     policy = Policy("run")
     assert policy.value(np.float64([[0], [1], [2]])) == pytest.approx([1.75, 1.5, 1], abs=0.1)

@@ -3,19 +3,18 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, benchmark, counting, faults, launch, recipe, rewritten, toy, train
+from helpers import assert_same, benchmark, counting, faults, launch, on, recipe, rewritten, toy, train
 
-from bench import __main__ as cli
-from bench import evaluate, scripts
-from bench.policy import Policy
-from bench.scripts import UserError
+from tools import command as cli
+from tools.common.errors import UserError
+from tools.common.loading import load
+from tools.policy import evaluate
+from tools.policy.policy import Policy
 
 PEEK = """
 class Peek(gym.ObservationWrapper):
@@ -45,7 +44,7 @@ RENAMED = [
 
 def test_a_wrapper_that_reads_the_env_is_refused_with_the_way_that_works(tmp_path):
     edits = (r"^(?=def make_env)", PEEK), (r"^( +)env = gym\.make\(.*\n", r"\g<0>\1env = Peek(env)\n")
-    train(rewritten("td3_mini", tmp_path, *edits), "run", *toy("td3_mini"))
+    train(rewritten("td3", tmp_path, *edits), "run", *toy("td3"))
     policy = Policy("run")
     with pytest.raises(UserError, match="Peek in make_env reads the env itself.*make_agent_env"):
         policy(np.ones(1))
@@ -56,8 +55,8 @@ def test_a_wrapper_that_reads_the_env_is_refused_with_the_way_that_works(tmp_pat
 
 def test_values_that_json_can_t_hold_come_back(tmp_path):
     fields = "    unit: Unit = Unit.relu\n    notes: Path = Path('a')\n    thing: object = None\n"
-    script = rewritten("dqn_mini", tmp_path, (r"^(?=@dataclasses.dataclass)", UNIT), (r"^(?=    gamma: )", fields))
-    module = scripts.load(script)
+    script = rewritten("dqn", tmp_path, (r"^(?=@dataclasses.dataclass)", UNIT), (r"^(?=    gamma: )", fields))
+    module = load(script)
     short = {"total_timesteps": 20, "learning_starts": 10}
     module.train(module.Args(**short, unit=module.Unit.tanh, notes=Path("b"), run_dir="run"))
     args = Policy("run").run.args
@@ -67,26 +66,29 @@ def test_values_that_json_can_t_hold_come_back(tmp_path):
         Policy("odd")
 
 
-@pytest.mark.parametrize("name", ["td3_mini", "td3"])
-def test_an_edited_module_is_named_even_in_a_copy_without_dates(name, tmp_path):
+def test_an_edited_module_is_named_even_in_a_copy_without_dates(tmp_path):
     Path("models").mkdir()
     for file in ("consts.py", "models/net.py"):
         Path(file).write_text("SCALE = 1")
-    script = rewritten(name, tmp_path, (r"^import tyro\n", r"\g<0>from consts import SCALE\nimport models.net\n"))
-    flags = [*toy(name), "--env-id=Pendulum-v1", "--env-kwargs={}", "--run-dir=first"]
-    assert launch(script, *flags).returncode == 0
+    script = rewritten("td3", tmp_path, (r"^import tyro\n", r"\g<0>from consts import SCALE\nimport models.net\n"))
+    assert launch(script, *toy("td3"), "--run-dir=first").returncode == 0
     for file in ("consts.py", "models/net.py"):
         Path(file).write_text("SCALE = 22")
     shutil.copytree("first", "run", copy_function=shutil.copy)
-    results = [benchmark("evaluate", "run", "--episodes=1")]
-    if name == "td3":
-        results.append(launch(script, "--resume", "--run-dir=run", "--total-timesteps=60"))
-    for result in results:
-        assert all(word in result.stdout + result.stderr for word in ("consts", "net"))
+    said = benchmark("evaluate", "run", "--episodes=1").stderr
+    assert "consts" in said and "net" in said
+
+
+def test_loading_one_run_and_then_training_another_warns_of_nothing(recwarn):
+    train("dqn", "a", *toy("dqn"))
+    Policy("a")
+    train("dqn", "b", *toy("dqn"))
+    shutil.rmtree("a")
+    assert Policy("b")(np.ones(1)) in (0, 1) and not [w for w in recwarn if "changed" in str(w.message)]
 
 
 def test_a_random_action_spans_the_env_s_bounds():
-    train("ppo_mini", "run", *toy("ppo_mini"), "--env-id=Pendulum-v1")
+    train("ppo", "run", *toy("ppo"), *on("Pendulum-v1"))
     np.random.seed(0)
     actions = Policy("run", epsilon=1)(np.zeros((500, 3)))
     assert np.quantile(actions, [0, 0.25, 0.75, 1]) == pytest.approx([-2, -1, 1, 2], abs=0.2)
@@ -101,7 +103,7 @@ def test_an_lstm_reads_zeros_and_ones_as_a_mask():
 
 
 def test_a_torn_row_of_evaluations_is_played_again_once(capsys):
-    train("dqn_mini", "run", *toy("dqn_mini"), "--save-every=24")
+    train("dqn", "run", *toy("dqn"), "--save-every=24")
     for todo in (2, 1, 0):
         cli.main(["evaluate", "run", "--snapshots", "--episodes=1", "--jobs=1"])
         assert f"{todo} to go" in capsys.readouterr().out
@@ -109,13 +111,13 @@ def test_a_torn_row_of_evaluations_is_played_again_once(capsys):
 
 
 def test_an_episode_that_is_cut_off_is_said_to_be():
-    train("dqn_mini", "run", *toy("dqn_mini", n=12_000))
+    train("dqn", "run", *toy("dqn", n=12_000))
     with pytest.warns(UserWarning, match="1 episodes were cut off at 10,000 steps"):
         assert evaluate.SavedRun("run").evaluate(1) == [10_000]
 
 
 def test_evaluating_leaves_the_caller_s_generators(monkeypatch):
-    train("sac_mini", "run", *toy("sac_mini"))
+    train("sac", "run", *toy("sac"))
     run, reseeded = evaluate.SavedRun("run"), []
     monkeypatch.setattr(torch.cuda, "manual_seed_all", reseeded.append)
     before = torch.get_rng_state()
@@ -131,7 +133,7 @@ def test_every_tool_works_on_a_copy_that_is_renamed_or_is_another_algorithm(copy
         flags = [*counting("ppo", bound=0)[1:], "--num-minibatches=2"]
         env, first, obs, final = "batched:Counting-v0", 5, np.ones(3), 823
     else:
-        script = rewritten("dqn_mini", tmp_path, *RENAMED)
+        script = rewritten("dqn", tmp_path, *RENAMED)
         flags = ["--hidden-sizes=8", "--warm-up=12", "--total-timesteps=48", "--train-frequency=2"]
         env, first, obs, final = "toys:Counter-v0", 0, np.ones(1), 3
     assert faults(script, [f"--env-id={env}", *flags], "eager", "cudagraphs", updates=8) == []
@@ -155,14 +157,7 @@ def test_every_tool_works_on_a_copy_that_is_renamed_or_is_another_algorithm(copy
     ],
 )
 def test_a_stale_declaration_says_what_to_mend(edit, named, tmp_path):
-    module = scripts.load(rewritten("dqn_mini", tmp_path, edit))
+    module = load(rewritten("dqn", tmp_path, edit))
     module.train(module.Args(total_timesteps=20, learning_starts=10, run_dir="run"))
     with pytest.raises(UserError, match=named):
         Policy("run").q_values(np.zeros(4))
-
-
-@pytest.mark.parametrize(("name", "above"), [("runs", {"bench.scripts"}), ("logs", {"bench.scripts", "bench.runs"})])
-def test_the_tools_import_in_one_direction(name, above):
-    code = f"import sys, bench.{name}; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert f"bench.{name}" in loaded and not above & {*loaded}

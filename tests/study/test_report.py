@@ -2,13 +2,15 @@
 
 import json
 import re
+import resource
 import shutil
 
 import numpy as np
 import pytest
+from helpers import benchmark, contents
 
-from bench import __main__ as cli
-from bench.study import aggregate, charts, results
+from tools import command as cli
+from tools.study import aggregate, charts, results
 
 
 def fake_run(folder, seed, final, steps=1000, gamma=0.9, code="x = 1", **more):
@@ -53,6 +55,18 @@ def report(*words):
     cli.main(["report", *words, "--out=out"])
     with open("out/summary.json") as file:
         return {row["setting"]: (row["seeds"], row["mean"]) for row in json.load(file)["rows"]}
+
+
+def test_a_full_disk_gets_one_line_and_the_old_files_stay(tmp_path):
+    fake_run(tmp_path / "run", 1, 10)
+    report("run", "--format=pdf")
+    before = contents("out")
+    result = benchmark("report", "run", "--format=pdf", "--out=out", preexec_fn=files_of_1000_bytes)
+    assert re.fullmatch(r"error: Can't write out/[^\n]*\n", result.stderr) and contents("out") == before
+
+
+def files_of_1000_bytes():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 
 
 def test_other_code_gets_its_own_row_and_a_comment_does_not(tmp_path):

@@ -1,6 +1,5 @@
 """sweep --slurm against a real one-node Slurm on loopback."""
 
-import json
 import os
 import shutil
 import socket
@@ -9,7 +8,7 @@ import subprocess
 import pytest
 from helpers import benchmark, checkpoint, rows, toy, wait_for
 
-from bench import scripts
+from tools.common.loading import ROOT
 
 pytestmark = pytest.mark.skipif(
     not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged"))) or os.geteuid() != 0,
@@ -70,21 +69,24 @@ PartitionName=main Nodes=ALL Default=YES
 def test_an_array_survives_a_time_limit_a_preemption_and_a_failure(cluster, tmp_path):
     words = ["sweep", "--slurm", "--scripts", "dqn", "sac", "--modes=eager", "--seeds=1", "--out=study"]
     flags = ["--", *toy("dqn", "Slow", until=str(tmp_path / "hurry")), "--total-timesteps=3000", "--save-every=30"]
+    flags += ["--log-every=10"]
     assert "Slurm refused" in benchmark(*words, "--partition=none", *flags).stderr
     folder = tmp_path / "study/dqn_fast/default/eager/seed-1"
 
     def started(times):
-        return (folder / "checkpoint.pt").exists() and (folder / "log.txt").read_text().count("from step") == times
+        log = (folder / "log.txt").read_text() if (folder / "snapshots").exists() else ""
+        return log.count("from step") == times and "steps/s" in log.rpartition("from step")[2]
 
-    command = [scripts.ROOT / "benchmark.sh", *words, "--partition=main", "--time-limit=10", *flags]
+    command = [ROOT / "benchmark.sh", *words, "--partition=main", "--time-limit=10", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as sweep:
         try:
             wait_for(lambda: started(1))
             job = slurm("squeue", "-h", "-o", "%F").split()[0] + "_0"
             slurm("scancel", "--signal=USR2", job)  # the warning that Slurm sends before a time limit
             wait_for(lambda: started(2))
+            saved = checkpoint(folder)["global_step"]
             slurm("scontrol", "requeue", job)  # what preemption does
-            wait_for(lambda: (folder / "log.txt").read_text().count("Saved at step") == 2)
+            wait_for(lambda: checkpoint(folder)["global_step"] > saved)
             (tmp_path / "hurry").touch()
             out = sweep.communicate(timeout=180)[0]
         finally:
@@ -95,43 +97,12 @@ def test_an_array_survives_a_time_limit_a_preemption_and_a_failure(cluster, tmp_
     assert steps == sorted(set(steps))
 
 
-def test_a_mini_that_meets_the_time_limit_fails_once(cluster, tmp_path):
-    words = ["sweep", "--slurm", "--scripts=dqn_mini", "--modes=eager", "--seeds=1", "--out=study"]
-    command = [scripts.ROOT / "benchmark.sh", *words, "--time-limit=2", "--", "--total-timesteps=1e9"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as sweep:
-        try:
-            wait_for((tmp_path / "study/dqn_mini/default/eager/seed-1/script.py").exists)
-            slurm("scancel", "--signal=USR2", slurm("squeue", "-h", "-o", "%i").strip())
-            out = sweep.communicate(timeout=120)[0]
-        finally:
-            sweep.kill()
-    assert "Raise --time-limit" in out and "1 of 1 runs failed" in out
-    assert not list(tmp_path.glob("study/**/*.unfinished-*"))
-
-
-def test_a_preempted_mini_starts_again(cluster, tmp_path):
-    words = ["sweep", "--slurm", "--scripts=dqn_mini", "--modes=eager", "--seeds=1", "--out=study", "--"]
-    flags = ["--env-id=toys:Slow-v0", "--env-kwargs", json.dumps({"until": str(tmp_path / "hurry")})]
-    command = [scripts.ROOT / "benchmark.sh", *words, *flags, "--total-timesteps=2000", "--learning-starts=1999"]
-    folder = tmp_path / "study/dqn_mini/default/eager/seed-1"
-    with subprocess.Popen(command) as sweep:
-        try:
-            wait_for(lambda: (folder / "metrics.jsonl").exists() and rows(folder))
-            slurm("scancel", "--signal=USR2", slurm("squeue", "-h", "-o", "%i").strip())  # hours before its limit
-            wait_for((folder / "weights.pt").exists)
-            (tmp_path / "hurry").touch()
-            assert sweep.wait(180) == 0
-        finally:
-            sweep.kill()
-    assert rows(folder)[-1]["global_step"] == 2000 and len(list(folder.parent.glob("*.unfinished-*"))) == 1
-
-
 def test_a_study_trains_on_the_cluster_and_reports_here(cluster, tmp_path):
     (tmp_path / "paper.toml").write_text("""
         seeds = [1]
         mode = "eager"
         envs = ["toys:Counter-v0"]
-        methods = [{ label = "DQN", script = "dqn_mini", flags = { total_timesteps = 30, learning_starts = 20 } }]
+        methods = [{ label = "DQN", script = "dqn", flags = { total_timesteps = 30, learning_starts = 20 } }]
     """)
     result = benchmark("study", "paper.toml", "--slurm")
     assert result.returncode == 0 and "Submitted job" in result.stdout, result.stderr

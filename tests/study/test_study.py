@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from helpers import wandb_config, wandb_history, wandb_records
 
-from bench import __main__ as cli
-from bench import scripts
+from tools import command as cli
+from tools.common.loading import ROOT, find
 
 STUDY = """
 seeds = [1, 2]
@@ -22,7 +22,7 @@ flags = { env_kwargs = { n = 5 } }
 
 [[methods]]
 label = "DQN, 50% & more"
-script = "dqn_mini"
+script = "dqn"
 
 [[methods]]
 label = "Ablation"
@@ -38,7 +38,7 @@ episodes = 1
 def study(tmp_path):
     """Writes the file, in a folder of its own, and runs it."""
     (tmp_path / "paper").mkdir()
-    shutil.copy(scripts.find("dqn_mini"), "paper/mine.py")
+    shutil.copy(find("dqn"), "paper/mine.py")
 
     def run(text, *options):
         Path("paper/paper.toml").write_bytes(text.encode() if isinstance(text, str) else text)
@@ -80,21 +80,24 @@ def test_a_tracked_study_and_its_rerun(study, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("seeds =", "seed =", "paper.toml has no key seed. Did you mean seeds?"),
+        ("seeds =", "seed =", "unknown field `seed`. Did you mean seeds?"),
         ("[1, 2]", "[1, 1]", "repeated entry among its seeds"),
-        ("[1, 2]", "2", "seeds is 2. Write a list"),
-        ("learning_starts", "learning_start", "flags: dqn_mini.py has no flag learning_start. Did you mean"),
+        ("[1, 2]", "2", "Expected `array`, got `int` - at `seeds`"),
+        ("save_every = 30", 'double_q = "false"', 'flags, double_q is "false". Write true or false'),
+        ("save_every = 30", "learning_rate = 1, learning-rate = 2", "flags gives learning_rate twice"),
+        ("episodes = 1", '[report]\nmetric = "eval/return_men"', "report, metric: no script logs eval/return_men. Did"),
+        ("learning_starts", "learning_start", "flags: dqn_fast.py has no flag learning_start. Did you mean"),
         ("learning_starts = 50", 'learning_starts = "soon"', "method 'DQN, 50% & more', on 'toys:Counter-v0'"),
         ("0.9]", "9]", "method 'Ablation', on 'toys:Counter-v0': --gamma is 9"),
         ("[0.5, 0.9]", "0.5", "grid, gamma is 0.5. Write a list"),
         ("gamma =", "seed =", "the study owns. Use seeds"),
         ('"mine.py"', '"mien.py"', "method 'Ablation'"),
-        ('label = "Ablation"', "", "methods 2 lacks label"),
+        ('label = "Ablation"', "", "missing required field `label` - at `methods[1]`"),
         ("Counter", "Countre", "env 'toys:Countre-v0'"),
         ('"eager"', '"compiled"', "compiled"),
         ("[[envs]]", "[[envs]]\ntuned = true", "isn't tuned for toys:Counter-v0"),
         ("episodes = 1", "episodes = -1", "evaluate: --episodes is -1"),
-        ("episodes = 1", '[report]\nband = "std"', 'report, band is "std". Write one of interval'),
+        ("episodes = 1", '[report]\nband = "std"', "'std' - at `report.band`"),
         ("episodes = 1", '[report]\nagainst = "Ablatoin"', "Did you mean Ablation?"),
         ('"eager"', "“eager”", "line 3"),
     ],
@@ -117,13 +120,23 @@ def test_the_file_as_people_save_it(study, capsys):
 
 
 def test_the_example_in_the_docs_plans(study, capsys):
-    (text,) = re.findall(r"```toml\n(.*?)```", (scripts.ROOT / "docs/studies.md").read_text(), re.S)
-    shutil.copy(scripts.find("ppo_mini"), "paper/my_ppo.py")
+    (text,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/studies.md").read_text(), re.S)
+    shutil.copy(find("ppo"), "paper/my_ppo.py")
     study(text, "--dry-run")
     assert capsys.readouterr().out.count("to go") == 18
 
 
-@pytest.mark.parametrize(("name", "runs"), [("tuned", 39), ("mujoco", 15)])
+def test_a_stored_study_file_plans_on_today_s_scripts_and_ids(study, capsys):
+    text = STUDY.replace('"dqn"', '"dqn_mini"').replace("toys:Counter-v0", "briskrl.bench.envs:Cue-v0")
+    study(text, "--dry-run")
+    out = capsys.readouterr().out
+    assert out.count("--env-id=briskrl.simulators:Cue-v0") == out.count("to go") == 6
+
+
+PLANS = {"tuned": 39, "mujoco": 15, "off-policy": 18, "defaults": 18, "memory": 12, "vector-ppo": 15, "vector-sac": 12}
+
+
+@pytest.mark.parametrize(("name", "runs"), PLANS.items())
 def test_the_studies_behind_the_results_plan(name, runs, capsys):
-    cli.main(["study", str(scripts.ROOT / "studies" / f"{name}.toml"), "--dry-run"])
+    cli.main(["study", str(ROOT / "studies" / f"{name}.toml"), "--dry-run"])
     assert capsys.readouterr().out.count("to go") == runs

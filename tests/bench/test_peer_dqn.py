@@ -4,13 +4,15 @@ import json
 import math
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import contents, toy, train
 
-from bench import __main__ as cli
-from bench import peer_models, sb3_dqn, scripts
+from bench import peer_models, sb3_dqn
+from tools import command as cli
+from tools.common.loading import load
 
 
 def test_the_peer_dqn_gets_our_settings():
@@ -51,18 +53,16 @@ def test_ours_reaches_the_peers_weights_from_the_same_actions_and_batches():
 
     # Episodes end both ways and the ring wraps. No target sync falls on an update, where SB3 syncs first and we second.
     flags = ["--total-timesteps=700", "--train-frequency=7", "--target-network-frequency=101", "--gradient-steps=2"]
-    flags += [
-        "--learning-starts=50",
-        "--buffer-size=200",
-        '--env-kwargs={"max_episode_steps": 15}',
-        "--eval-episodes=0",
-    ]
-    dqn = scripts.load("dqn")
+    flags += ["--learning-starts=50", "--buffer-size=200", "--eval-episodes=0"]
+    flags += ['--env-kwargs={"max_episode_steps": 15}']
+    dqn = load("dqn")
     args = dqn.parse_args(flags)
     env = dqn.make_env(args)
     settings = peer_models.settings("dqn", args, env) | {"max_grad_norm": math.inf}
-    peer = DQN("MlpPolicy", env, seed=1000 * args.seed, device="cpu", **settings)  # the seed that we give the env
-    start = {name.replace("q_", ""): value.clone() for name, value in peer.q_net.state_dict().items()}
+    peer = DQN(
+        "MlpPolicy", env, seed=dqn.seed_all(args.seed, 0), device="cpu", **settings
+    )  # the seed that we give the env
+    start = {name.replace("q_net.", ""): value.clone() for name, value in peer.q_net.state_dict().items()}
     with (
         mock.patch.object(F, "smooth_l1_loss", F.mse_loss),
         mock.patch.object(env, "step", wraps=env.step) as steps,
@@ -70,16 +70,12 @@ def test_ours_reaches_the_peers_weights_from_the_same_actions_and_batches():
     ):
         peer.learn(args.total_timesteps)
 
-    network, step, actions = dqn.QNetwork(args, 4, 2), dqn.Envs.step, iter(steps.call_args_list)
+    network, actions = dqn.mlp(4, *args.hidden_sizes, 2), iter(steps.call_args_list)
     network.load_state_dict(start)
-
-    def follow(envs, action):
-        action[:] = next(actions).args[0]  # in place, so that the script stores it
-        return step(envs, action)
-
-    dqn.QNetwork, dqn.Envs.step = lambda *_: network, follow
+    dqn.mlp, dqn.in_numpy = lambda *_: network, lambda *_: lambda obs: np.array(next(actions).args[0])
+    flags += ["--start-e=0", "--end-e=0"]
     with mock.patch("torch.randint", side_effect=[torch.as_tensor(call.args[0]) for call in batches.call_args_list]):
         agent = train(dqn, "run", *flags)
-    assert (network.net[0].weight - start["net.0.weight"]).abs().max() > 1e-2
+    assert (network[0].weight - start["0.weight"]).abs().max() > 1e-2
     for ours, theirs in ((agent.q, peer.q_net), (agent.target_q, peer.q_net_target)):
         torch.testing.assert_close(list(ours.parameters()), list(theirs.parameters()), rtol=0, atol=1e-4)

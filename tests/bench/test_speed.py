@@ -6,14 +6,16 @@ import math
 import pytest
 from helpers import edited, wandb_records
 
-from bench import __main__ as cli
-from bench import peer_models, scripts
-from bench.speed import micro, peers, race, solve
+from bench import micro, peer_models, peers, race, solve
+from bench.__main__ import main
+from tools.common.arguments import mode_flags, parse
+from tools.common.errors import UserError
+from tools.common.loading import load
 
 
 def test_ablate_writes_its_table_chart_and_wandb_group(tmp_path):
-    script = edited("dqn_mini", tmp_path, ("if not args.compile and not args.cudagraphs:", "if True:"))
-    cli.main(["ablate", script, "--no-each", "--track", "--rounds=2", "--seconds=0.05", "--", "--hidden-sizes=8"])
+    script = edited("dqn", tmp_path, ("if not args.compile and not args.cudagraphs:", "if True:"))
+    main(["ablate", script, "--no-each", "--track", "--rounds=2", "--seconds=0.05", "--", "--hidden-sizes=8"])
     result = json.loads((tmp_path / "results" / "ablate.json").read_text())
     assert [(row["mode"], len(row["_rates"])) for row in result["rows"]] == [("baseline", 2), ("compile", 2)]
     assert result["rows"][0]["ratio"] == 1 and {"cold compile s", "warm pays at step"} < result["rows"][1].keys()
@@ -24,15 +26,13 @@ def test_ablate_writes_its_table_chart_and_wandb_group(tmp_path):
 
 
 def test_contestants_that_start_together_each_run_every_window():
-    jobs = {
-        mode: race.script_job("dqn", "--hidden-sizes=8", *scripts.mode_flags(mode)) for mode in ("baseline", "eager")
-    }
+    jobs = {mode: race.script_job("dqn", "--hidden-sizes=8", *mode_flags(mode)) for mode in ("baseline", "eager")}
     field = race.race(jobs, rounds=2, seconds=0.02, cores=0, together=True)
     assert [len(run.rates) for run in field.values()] == [2, 2]
     assert all(run.process.returncode == 0 and min(run.rates) > 1 for run in field.values())
 
 
-@pytest.mark.parametrize("flags", ["", "--numpy-policy"])
+@pytest.mark.parametrize("flags", ["", "--no-numpy-policy"])
 def test_the_parts_of_a_step_fit_in_its_total(flags):
     parts = micro.profile("dqn", f"--total-timesteps 1600 {flags}", "cpu")
     assert min(parts.values()) > 0
@@ -40,16 +40,15 @@ def test_the_parts_of_a_step_fit_in_its_total(flags):
 
 
 def test_peers_refuses_a_copy_that_would_do_less_work(tmp_path):
-    script = edited("dqn_mini", tmp_path, ("batch_size: int = 128", "batch_size: int = 8"))
-    assert scripts.algorithm(scripts.load(script)) == "dqn"
-    with pytest.raises(scripts.UserError, match="batch_size 8, and the peers 128"):
+    script = edited("dqn", tmp_path, ("batch_size: int = 128", "batch_size: int = 8"))
+    with pytest.raises(UserError, match="batch_size 8, and the peers 128"):
         peers.require_equal_settings(script, [], {"batch_size": 128})
 
 
 @pytest.mark.parametrize(("target", "steps"), [(3, 30), (3.1, math.inf)])
 def test_a_task_is_solved_at_the_tenth_good_episode_or_never(target, steps, tmp_path):
     flags = ["--env-id=toys:Counter-v0", "--total-timesteps=48", "--learning-starts=12"]
-    job = {"target": target} | race.script_job("dqn_mini", *flags)
+    job = {"target": target} | race.script_job("dqn", *flags)
     assert solve.launch(job, str(tmp_path))["steps"] == steps
 
 
@@ -59,6 +58,6 @@ def test_an_unsolved_seed_counts_as_the_slowest():
 
 
 def test_rltools_gets_our_amount_of_work():
-    args = scripts.parse(scripts.load("ppo"), ["--env-id=Pendulum-v1"])
+    args = parse(load("ppo"), ["--env-id=Pendulum-v1"])
     wanted = {"BATCH_SIZE": 64, "N_EPOCHS": 10, "ON_POLICY_RUNNER_STEPS_PER_ENV": 2048, "CRITIC_NUM_LAYERS": 3}
     assert peer_models._rltools_settings("ppo", args).items() >= wanted.items()
