@@ -11,6 +11,8 @@ Read Agent.update, then train. Each speed-up is marked SPEED, beside the code th
 In shapes, B is the batch, A the action's size and C the number of critics.
 """
 
+import ast
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -68,7 +70,8 @@ class Args:
     batched_values: bool | None = None  # all critics in one batched pass; on with --compile on a GPU
     onednn: bool | None = None  # matmuls in oneDNN; on for wide layers on AMD CPUs with AVX-512
     compile: bool = False  # each gradient step as one torch.compile graph
-    fuse_thin: bool | None = None  # with --compile, fuse biases and thin layers; on by default
+    fuse_thin: bool | None = None  # with --compile, fuse thin layers into other kernels; on by default
+    transposed: bool | None = None  # with --compile, matmuls on transposed weights; on by default on a CPU
     cudagraphs: bool = False  # capture and replay the update and the policy
 
     device: str = "cpu"  # any torch device
@@ -158,6 +161,7 @@ class Replay:
 
     def __init__(self, args: Args, obs_dim: int, action_dim: int) -> None:
         self.capacity = args.buffer_size
+        self.every = args.train_frequency
         self.count = 0  # transitions ever added
         self.widths = [obs_dim, action_dim, 1, obs_dim, 1]
         with explain("The replay doesn't fit", "Lower --buffer-size."):
@@ -170,11 +174,13 @@ class Replay:
         """Store (obs, action, reward, next_obs, terminated), over the oldest row once full."""
         slot = self.count % self.capacity
         self.records[slot, 0] = fields
-        if self.rows is not self.host:
-            self.rows[slot].copy_(self.host[slot], non_blocking=self.rows.is_cuda)
         self.count += 1
-        if self.count <= self.capacity:
-            self.size.fill_(self.count)
+        if self.count % self.every == 0 or slot == self.capacity - 1:  # one copy to the device for each update
+            new = slice(max(slot + 1 - self.every, 0), slot + 1)
+            if self.rows is not self.host:
+                self.rows[new].copy_(self.host[new], non_blocking=self.rows.is_cuda)
+            if self.count <= self.capacity:
+                self.size.fill_(self.count)
 
     def sample(self, batch_size: int) -> tuple[Tensor, ...]:
         """The same five fields for random rows, [B, width] each."""
@@ -277,8 +283,8 @@ def polyak(online: nn.Module, target: nn.Module, args: Args) -> None:
     else:
         for param, source in zip(params, sources):
             param.copy_(args.tau * source + (1 - args.tau) * param)
-    for buffer, source in zip(target.buffers(), online.buffers()):
-        buffer.copy_(source)  # BatchNorm's statistics, if you add it
+    for buffer, latest in zip(target.buffers(), online.buffers()):
+        buffer.copy_(latest)  # BatchNorm's statistics, if you add it
 
 
 def train(args: Args) -> Agent:
@@ -320,7 +326,7 @@ def train(args: Args) -> Agent:
 
 TOOLS = {  # what check, load and the other tools can't work out
     "algorithm": "sac",
-    "switches": "lerp batched_values onednn compile fuse_thin cudagraphs",
+    "switches": "lerp batched_values onednn compile fuse_thin transposed cudagraphs",
     "sample": lambda agent, obs: agent.explore(obs),
     "q_values": lambda agent, obs, action: agent.critics(obs, action),
 }
@@ -442,6 +448,9 @@ def speed_up(fn: Callable, args: Args) -> Callable:
             graph = CudaGraph(graph, names)
         return refusing_hooks(graph, inputs) if fast is whole and torch.is_grad_enabled() else graph
 
+    fast = whole = one_graph(fn, backend)
+    errors: Any = torch._dynamo.exc
+
     def call(*inputs: object) -> object:
         nonlocal fast
         try:
@@ -465,12 +474,10 @@ def speed_up(fn: Callable, args: Args) -> Callable:
         fast = torch._dynamo.config.patch(FOLLOW_EDITS)(torch.compile(fn, backend=backend))
         return out
 
-    errors: Any = torch._dynamo.exc
-    fast = whole = one_graph(fn, backend)
     return at_fixed_addresses(call, args.device) if args.cudagraphs else call
 
 
-FOLLOW_EDITS = {  # Dynamo's settings
+FOLLOW_EDITS: dict = {  # Dynamo's settings
     "skip_nnmodule_hook_guards": False,  # notice a hook that is added later
     "use_numpy_random_stream": True,  # never swap np.random for torch's generator
 }
@@ -533,9 +540,20 @@ def refusing_hooks(graph: Callable, inputs: list) -> Callable:
 def inductor(graph: Any, inputs: list, args: Args) -> Callable:
     """Dynamo's graph, as Inductor's kernels."""
     say(f"Compiling {len(graph.graph.nodes)} ops: up to a minute for 500, or seconds once cached.")
+
+    def linear(x: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
+        side = len(weight) if x.is_cpu else min(weight.shape)  # weight is [out, in]
+        if args.fuse_thin and side < 8:  # SPEED: too thin for a matmul, so it fuses with its neighbours
+            out = (x.unsqueeze(-2) * weight).sum(-1)
+        elif args.transposed:  # SPEED: a CPU's matmul is quicker on a weight that is [in, out] in memory
+            out = x @ weight.T.contiguous()
+        else:
+            out = x @ weight.T
+        return out if bias is None else out + bias  # which fuses into the next kernel
+
     for node in graph.graph.nodes:
-        if args.fuse_thin and node.target is nn.functional.linear:
-            node.target = fusable_linear
+        if node.target is nn.functional.linear:
+            node.target = linear
         if re.match(r"(set|shallow_copy_data)_.*, i(add|sub|mul|truediv)", f"{node}{node.args}"):
             node.target = Tensor.copy_  # that was p.data -= x, which Inductor can't take
     graph.recompile()
@@ -544,7 +562,7 @@ def inductor(graph: Any, inputs: list, args: Args) -> Callable:
         "fallback_random": True,  # the baseline's noise: torch's own generator,
         "reorder_for_locality": False,  # called in the written order
         "reorder_for_peak_memory": False,
-        "pattern_matcher": False,  # it would undo fusable_linear
+        "pattern_matcher": False,  # it would undo `linear`
         "size_asserts": False,  # Dynamo has checked the shapes
         "cpp_wrapper": args.device == "cpu",  # call the kernels from C++
         "force_pointwise_cat": args.device != "cpu",  # fuse cat into its neighbours
@@ -556,17 +574,9 @@ def inductor(graph: Any, inputs: list, args: Args) -> Callable:
     return torch._inductor.compile(graph, inputs, options)
 
 
-def fusable_linear(x: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
-    """SPEED: the bias fuses into the next kernel, and so does all of a layer too thin for a matmul."""
-    side = len(weight) if x.is_cpu else min(weight.shape)  # weight is [out, in]
-    out = (x.unsqueeze(-2) * weight).sum(-1) if side < 8 else x @ weight.T
-    return out if bias is None else out + bias
-
-
 def at_fixed_addresses(fn: Callable, device: str) -> Callable:
     """fn, on a lasting copy of each tensor argument, since a CUDA graph reads the addresses that it recorded."""
     slot = functools.cache(lambda i, shape, dtype: torch.empty(shape, dtype=dtype, device=device))
-    written = set()  # the arguments that fn changes in place
 
     def call(*inputs: Any) -> object:
         fixed = list(inputs)
@@ -576,9 +586,9 @@ def at_fixed_addresses(fn: Callable, device: str) -> Callable:
                 fixed[i] = slot(i, x.shape, x.dtype).copy_(x, non_blocking=True)
                 versions[i] = fixed[i]._version
         out = fn(*fixed)
-        written.update(i for i in versions if fixed[i]._version != versions[i])
-        for i in written:
-            inputs[i].copy_(fixed[i])
+        for i, version in versions.items():
+            if fixed[i]._version != version:  # fn has changed its argument in place
+                inputs[i].copy_(fixed[i])
         return out
 
     return call
@@ -590,9 +600,9 @@ class CudaGraph:
     A replay reads the recorded addresses and overwrites the last output.
     """
 
-    replays = 0  # of all graphs; a replay writes to tensors without raising their _version
     graph: Any
     out: Any
+    written: list[Tensor]  # the inputs that fn changes in place
 
     def __init__(self, fn: Callable, names: list[str]) -> None:
         self.fn = fn
@@ -605,7 +615,7 @@ class CudaGraph:
         addresses = list(map(Tensor.data_ptr, tensors))
         if addresses == self.addresses:
             self.graph.replay()
-            CudaGraph.replays += 1
+            torch.autograd.graph.increment_version(self.written)  # as any other write would
             self.misses = 0
             return self.out
         if len({x.device for x in tensors}) > 1:
@@ -614,6 +624,7 @@ class CudaGraph:
             moved = [name for name, old, new in zip(self.names, self.addresses, addresses) if old != new]
             raise UserError(f"{moved} is a new tensor at every call. Make it once, and copy_() into it.")
 
+        versions = [x._version for x in tensors]
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):  # this call's real work, and the warm-up
@@ -622,6 +633,7 @@ class CudaGraph:
         # Recording runs no kernel. A simulator's threads may use the GPU meanwhile.
         with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
             self.out = self.fn(*tensors)
+        self.written = [x for x, version in zip(tensors, versions) if x._version != version]
         self.addresses = addresses
         self.misses += 1
         return out
@@ -692,7 +704,7 @@ class Episodes(gym.Wrapper):
         """The episode so far, and each number in its last info."""
         info.pop("own", None)  # the recorder refuses a dict that it has written to, and some envs reuse theirs
         row = {}
-        for key, x in ({"is_success": info.get("success")} | info).items():
+        for key, x in ({"is_success": info.get("success", "")} | info).items():
             with contextlib.suppress(Exception):
                 row[f"info/{key}"] = float(x)
         row["charts/episodic_return"] = np.asarray(self.get_wrapper_attr("episode_returns")).item()
@@ -1049,7 +1061,8 @@ def explain(problem: str, mend: str) -> Iterator:
 def settle(args: Args, **defaults: bool) -> None:
     """Fill in the speed switches that weren't named, and check the flags that every script has."""
     wide = max(args.hidden_sizes, default=0) >= 256  # oneDNN's calls cost more, so small matmuls lose
-    for name, on in ({"onednn": wide and has_onednn(args), "fuse_thin": True} | defaults).items():
+    shared = {"onednn": wide and has_onednn(args), "fuse_thin": True, "transposed": args.device == "cpu"}
+    for name, on in (shared | defaults).items():
         if getattr(args, name) is None:
             setattr(args, name, on and not args.baseline)
     require(args, 0, 1e15, "seed log_every save_every eval_every eval_episodes")

@@ -19,7 +19,7 @@ ALL = f"{SINGLE} {VECTOR}"
 RUN = "the run"
 RUN_LINE = "# -------- Below is the run:"  # from here to the end, all the scripts are the same text
 SHARED = [  # top-level definitions, and the scripts in which they are the same text
-    ("Optimizer speed_up one_graph mend_dynamo refusing_hooks inductor fusable_linear", ALL),
+    ("Optimizer speed_up one_graph mend_dynamo refusing_hooks inductor", ALL),
     ("at_fixed_addresses CudaGraph has_onednn use_onednn", ALL),
     ("on_arrays", SINGLE),
     ("Episodes finite", "sac td3 dqn ppo ppo_lstm"),

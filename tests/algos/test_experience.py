@@ -36,7 +36,7 @@ def test_only_true_transitions_are_stored(name, end):
 
 
 def test_the_replay_holds_the_latest_rows_across_its_wrap():
-    module, _, agent = build("dqn", *toy("dqn"), "--buffer-size=10")
+    module, _, agent = build("dqn", *toy("dqn"), "--buffer-size=10", "--train-frequency=1")
     replay = module.Replay(agent.args, 1, 1)
     for step in range(1, 26):
         replay.add(np.full(1, step), 0, step, np.full(1, step + 1), False)

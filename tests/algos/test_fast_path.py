@@ -97,7 +97,27 @@ def test_a_captured_function_takes_fresh_arguments_and_writes_back():
     with standin.fake_cuda():
         update = module.speed_up(Sum().update, module.Args(cudagraphs=True))
         assert [update(obs[[i]], total).tolist() for i in range(20)] == (2 * obs[:, None]).tolist()
-    assert total == 780 and module.CudaGraph.replays == 19
+    assert total == 780
+
+
+def test_a_replay_marks_just_the_tensors_that_it_writes():
+    module, (read, written) = load("sac"), (torch.ones(2), torch.ones(2))
+    with standin.fake_cuda(), mock.patch.object(standin.Graph, "replay") as replay:
+        graph = module.CudaGraph(lambda x, y: y.add_(x), ["x", "y"])
+        graph(read, written)
+        before = written._version
+        graph(read, written)
+    assert (replay.call_count, read._version, written._version) == (1, 0, before + 1)
+
+
+def test_a_gpu_s_replay_has_every_row_at_each_update():
+    module = load("dqn")
+    replay = module.Replay(module.Args(buffer_size=10, train_frequency=4), 1, 1)
+    replay.rows = torch.zeros(10, 5)  # apart from the host's, as on a GPU
+    for step in range(1, 41):
+        replay.add(step, 0, 0, 0, 0)
+        if step % 4 == 0:
+            assert sorted(replay.rows[: replay.size, 0].tolist()) == [*range(1, step + 1)][-10:]
 
 
 def test_a_slice_by_a_tensor_has_the_mend_that_the_docs_give(tmp_path, trace_only):
@@ -134,10 +154,7 @@ def test_acting_beside_a_gpu_copies_the_weights_only_when_they_have_changed():
         for best in range(3):
             agent.q[-1].bias[best] = 10.0 * (best + 1)
             assert [greedy(obs).item() for _ in range(3)] == [best] * 3
-        agent.q[-1].bias.data[0] = 99  # as a replayed graph writes
-        module.CudaGraph.replays += 1
-        assert greedy(obs) == 0
-    assert len(copies) == 4 + 2 + 2 + 4
+    assert len(copies) == 4 + 2 + 2
 
 
 def test_check_names_an_observation_outside_its_space():
@@ -145,8 +162,8 @@ def test_check_names_an_observation_outside_its_space():
     assert "outside Discrete(2)" in message
 
 
-@pytest.mark.parametrize("name", ["td3"])
-def test_a_critic_with_a_backward_hook_isn_t_batched(name, tmp_path):
+def test_a_critic_with_a_backward_hook_isn_t_batched(tmp_path):
+    name = "td3"
     line = "list(agent.critics[1].modules())[-1].register_full_backward_hook(lambda layer, into, out: (-into[0],))"
     script = rewritten(name, tmp_path, (r"^( +)agent = Agent.*\n", rf"\g<0>\1{line}\n"))
     assert faults(script, CASES[name][1], "baseline+batched_values", updates=8) == []

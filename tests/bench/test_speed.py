@@ -35,8 +35,7 @@ def test_contestants_that_start_together_each_run_every_window():
 @pytest.mark.parametrize("flags", ["", "--no-numpy-policy"])
 def test_the_parts_of_a_step_fit_in_its_total(flags):
     parts = micro.profile("dqn", f"--total-timesteps 1600 {flags}", "cpu")
-    assert min(parts.values()) > 0
-    assert sum(parts[key] for key in ("env", "acting", "storage", "update")) < parts["total"]
+    assert parts.keys() == {"env", "acting", "update", "other"} and min(parts.values()) > 0  # none is counted twice
 
 
 def test_peers_refuses_a_copy_that_would_do_less_work(tmp_path):

@@ -80,8 +80,9 @@ class Policy:
         self._first: Any = None  # the layers that stand between an env and the agent
         self._idle: Any = None  # a vector env that nobody has been given yet
         if not run.script.batched:
-            self._use(Layers(run))
-            self._first.cut_off()
+            layers = Layers(run)
+            self._use(layers)
+            layers.cut_off()
         self.reset()
 
     def _use(self, layers: Any) -> None:

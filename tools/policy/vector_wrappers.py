@@ -80,7 +80,8 @@ class VectorLayers:
         if isinstance(space, gym.spaces.Dict):  # acting needs none of the critic's entries
             zeros = tree_map(lambda x: x[0], create_empty_array(space, 1))
             rows = [zeros | row for row in rows]
-        obs = tree_map(lambda x: like(self.example, x), concatenate(space, rows, create_empty_array(space, len(rows))))
+        batch: Any = create_empty_array(space, len(rows))
+        obs = tree_map(lambda x: like(self.example, x), concatenate(space, rows, batch))
         for wrapper in reversed(self.inside):
             obs = wrapper.observations(obs) if hasattr(wrapper, "observations") else obs
         return self.outer.flat(self.outer.observation_space, obs)

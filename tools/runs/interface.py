@@ -12,7 +12,7 @@ from ..common.errors import UserError
 
 Tensor = Any  # torch's. A timed peer imports this module, and RLtools can't share a process with torch.
 _RUN_FLAGS = ("env_id", "seed", "total_timesteps", "baseline", "compile", "cudagraphs", "device", "run_dir")
-_NEED_A_GRAPH = ("compile", "cudagraphs", "fuse_thin", "quick_tanh", "compile_env")
+_NEED_A_GRAPH = ("compile", "cudagraphs", "fuse_thin", "transposed", "quick_tanh", "compile_env")
 
 
 class Script:

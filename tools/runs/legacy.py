@@ -238,7 +238,7 @@ def _unstacked(old: dict[str, Any]) -> dict[str, Any]:
     """Format 1 stacks the two critics' tensors, and has a pair of Adam moments for each tensor."""
     import torch
 
-    state = {}
+    state: dict = {}
     moments = defaultdict(list)
     for name, x in old.items():
         if match := re.fullmatch(r"(.*optimizer\.[mv])\d+", name):

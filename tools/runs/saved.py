@@ -56,7 +56,8 @@ class OpenRun:
             env = self.script.make_env(args)
             if self.agent is None:
                 self.spaces = self.script.spaces(env)
-                _require_same_spaces(legacy.spaces(self.saved.config) if self.converts else self.saved.config, self.spaces)
+                recorded = legacy.spaces(self.saved.config) if self.converts else self.saved.config
+                _require_same_spaces(recorded, self.spaces)
                 with torch.random.fork_rng(devices=[]):
                     agent = self.module.Agent(self.args, env.observation_space, env.action_space)
                 self.agent = self._restored(agent.to(args.device).eval())

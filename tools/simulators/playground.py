@@ -57,6 +57,7 @@ class Playground(gym.vector.VectorEnv):
             state = jax.vmap(self.sim.step)(state, actions)
             return state, state.reward
 
+        rewards: Any
         end, rewards = jax.lax.scan(repeated, state, length=self.repeat)
         steps = steps + self.repeat
         terminated = end.done > 0
