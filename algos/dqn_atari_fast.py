@@ -13,14 +13,11 @@ In shapes, B is the batch, and an observation is K frames of C channels, H high 
 Like CleanRL's, it runs Adam on a squared error, where the paper has RMSprop on a clipped one.
 """
 
-import ast
-import collections
 import contextlib
 import copy
 import dataclasses
 import functools
 import gc
-import inspect
 import json
 import math
 import os

@@ -13,14 +13,11 @@ In shapes, B is the batch, A the size of an action, and a rollout is T steps of 
 An observation is K frames of C channels, H high and W wide.
 """
 
-import ast
-import collections
 import contextlib
 import copy
 import dataclasses
 import functools
 import gc
-import inspect
 import json
 import math
 import os

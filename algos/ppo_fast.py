@@ -12,14 +12,11 @@ In shapes, B is the batch, O and A are the sizes of an observation and an action
 is T steps of N envs.
 """
 
-import ast
-import collections
 import contextlib
 import copy
 import dataclasses
 import functools
 import gc
-import inspect
 import json
 import math
 import os

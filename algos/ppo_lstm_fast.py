@@ -329,7 +329,7 @@ class Rollout:
         self.envs = envs
         self.policy = in_numpy(agent.greedy, args)
         self.remember = on_arrays(agent.memory.step, args)
-        self.to_device = functools.partial(torch.as_tensor, device=args.device)
+        self.to_device = lambda x: torch.as_tensor(x).to(args.device, non_blocking="cuda" in args.device)
         self.latest = np.array([env.reset(seed=seed + i)[0] for i, env in enumerate(envs)])  # raw obs, [N, O]
         self.running = [0.0] * len(envs)  # each env's discounted return, whose spread scales the rewards
 

@@ -11,8 +11,6 @@ Read Agent.update, then train. Each speed-up is marked SPEED, beside the code th
 In shapes, B is the batch, A the action's size and C the number of critics.
 """
 
-import ast
-import collections
 import contextlib
 import copy
 import dataclasses

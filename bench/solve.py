@@ -39,6 +39,7 @@ _CONTESTANTS = ("ours", "ours, eager", "sb3", "sbx")
 class Options:
     cases: tuple[str, ...] = tuple(CASES)
     seeds: tuple[int, ...] = (1, 2, 3, 4, 5)
+    warm: bool = True  # run each seed again, on the cache that it filled
     out: Path = Path("results/solve.json")
 
 
@@ -67,21 +68,21 @@ def _job(case: Case, contestant: str, seed: int) -> Row:
     return {"target": case.target, "peer": contestant, "algo": case.algo, "config": config}
 
 
-def measure(name: str, seeds: tuple[int, ...]) -> list[Row]:
+def measure(name: str, options: Options) -> list[Row]:
     """Each seed runs on an empty compile cache, then on the one that it filled. One that has none runs once."""
     runs: dict[str, list[tuple[Row, Row]]] = {contestant: [] for contestant in _CONTESTANTS}
-    for seed in seeds:
+    for seed in options.seeds:
         for contestant in _CONTESTANTS:
             job = _job(CASES[name], contestant, seed)
             with tempfile.TemporaryDirectory() as cache:
                 cold = launch(job, cache)
-                same = contestant in ("sb3", "ours, eager") or math.isinf(
-                    cold["seconds"]
-                )  # a seed that fails would fail again
-                warm = cold if same else launch(job, cache)
+                cacheless = contestant in ("sb3", "ours, eager")
+                again = options.warm and not cacheless and not math.isinf(cold["seconds"])  # it would fail again
+                warm = launch(job, cache) if again else cold
             runs[contestant].append((cold, warm))
             print(f"  {name}, {contestant}, seed {seed}: {cold['seconds']:.0f} s", file=sys.stderr, flush=True)
-    return [{"case": name, "contestant": contestant} | summarise(pairs) for contestant, pairs in runs.items()]
+    rows = [{"case": name, "contestant": contestant} | summarise(pairs) for contestant, pairs in runs.items()]
+    return [{key: x for key, x in row.items() if options.warm or key != "warm s"} for row in rows]
 
 
 def summarise(pairs: list[tuple[Row, Row]]) -> Row:
@@ -105,7 +106,7 @@ def main(options: Options) -> None:
     extras.need("`solve`", "stable_baselines3", "sbx")
     rows = []
     for name in options.cases:
-        rows += measure(name, options.seeds)
+        rows += measure(name, options)
         output.write_json(options.out, "cpu", rows=rows)  # a later case may fail
     print("The median, then each seed.")
     print(output.table(rows))
