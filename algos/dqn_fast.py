@@ -501,7 +501,7 @@ def inductor(graph: Any, inputs: list, args: Args) -> Callable:
         side = len(weight) if x.is_cpu else min(weight.shape)  # weight is [out, in]
         if args.fuse_thin and side < 8:  # SPEED: too thin for a matmul, so it fuses with its neighbours
             out = (x.unsqueeze(-2) * weight).sum(-1)
-        elif args.transposed:  # SPEED: a CPU's matmul is quicker on a weight that is [in, out] in memory
+        elif args.transposed and x.numel() > weight.numel():  # SPEED: a CPU's matmul gains more than the copy costs
             out = x @ weight.T.contiguous()
         else:
             out = x @ weight.T

@@ -40,7 +40,7 @@ def _switches(axis: Any, rows: list[Row]) -> None:
 def _peers(axis: Any, cases: list[Row]) -> None:
     for place, (key, (label, colour)) in enumerate([*_RIVALS.items(), ("ours", ("BriskRL", "#08519c"))]):
         found = {i + 0.2 * place - 0.3: case[key] / case["ours"] for i, case in enumerate(cases) if key in case}
-        axis.bar_label(axis.bar(found, found.values(), 0.19, color=colour, label=label), fmt="%.2f", size=8)
+        axis.bar_label(axis.bar([*found], [*found.values()], 0.19, color=colour, label=label), fmt="%.2f", size=8)
     axis.set_xticks(range(len(cases)), [case["case"] for case in cases])
     axis.set_title("Steps a second, over ours")
     axis.spines[["top", "right"]].set_visible(False)

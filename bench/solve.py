@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tools.common import arguments, extras, loading, output
 from tools.common.errors import UserError
@@ -32,13 +32,13 @@ CASES = {
     "ppo-cartpole": Case("ppo", 475, "--no-anneal-lr --no-clip-vloss --vf-coef 1"),  # we halve the value loss
     "sac-pendulum": Case("sac", -200, "--policy-lr 1e-3"),  # SB3 has one rate
 }
-_CONTESTANTS = ("ours", "ours, eager", "sb3", "sbx")
 
 
 @dataclasses.dataclass
 class Options:
     cases: tuple[str, ...] = tuple(CASES)
     seeds: tuple[int, ...] = (1, 2, 3, 4, 5)
+    contestants: tuple[Literal["ours", "ours, eager", "sb3", "sbx"], ...] = ("ours", "ours, eager", "sb3", "sbx")
     warm: bool = True  # run each seed again, on the cache that it filled
     out: Path = Path("results/solve.json")
 
@@ -70,9 +70,9 @@ def _job(case: Case, contestant: str, seed: int) -> Row:
 
 def measure(name: str, options: Options) -> list[Row]:
     """Each seed runs on an empty compile cache, then on the one that it filled. One that has none runs once."""
-    runs: dict[str, list[tuple[Row, Row]]] = {contestant: [] for contestant in _CONTESTANTS}
+    runs: dict[str, list[tuple[Row, Row]]] = {contestant: [] for contestant in options.contestants}
     for seed in options.seeds:
-        for contestant in _CONTESTANTS:
+        for contestant in options.contestants:
             job = _job(CASES[name], contestant, seed)
             with tempfile.TemporaryDirectory() as cache:
                 cold = launch(job, cache)
