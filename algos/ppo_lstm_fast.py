@@ -846,9 +846,12 @@ def scaled(env: gym.Env, centre: Any, radius: Any) -> gym.Env:
     """The env, which gets centre + radius * action, within its Box."""
     box: Any = env.action_space
     centre, radius = np.array([centre, radius], np.float32)  # mixing in float64 would slow each step
+    unit = not centre.any() and (radius == 1).all()  # as in most of MuJoCo
 
     def to_env(action: np.ndarray) -> np.ndarray:
-        action = centre + radius * action.reshape(box.shape)
+        action = action.reshape(centre.shape)
+        if not unit:
+            action = centre + radius * action
         if box.dtype.kind != "f":
             action = action.round()
         return np.asarray(np.minimum(np.maximum(action, box.low), box.high), box.dtype)  # clip() is slower
