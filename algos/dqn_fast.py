@@ -346,6 +346,10 @@ class Array:
 class MLP(nn.Sequential):
     """An nn.Sequential that also takes an Array, while its layers are stock ones."""
 
+    def __call__(self, x: Any) -> Any:  # nn.Module's own takes as long as a layer in NumPy
+        plain = isinstance(x, Array) and not self._forward_hooks and not self._forward_pre_hooks
+        return self.forward(x) if plain else super().__call__(x)
+
     def forward(self, x: Any) -> Any:
         if not isinstance(x, Array):
             return super().forward(x)
@@ -645,8 +649,9 @@ class Episodes(gym.Wrapper):
 
     def step(self, action: Any) -> tuple:
         obs, reward, terminated, truncated, info = unseeded(self.env.step, action)
-        if type(reward) is not float:
-            reward = np.asarray(reward, float).item()  # some envs give an array of one
+        if not isinstance(reward, float):
+            reward = np.asarray(reward).item()  # some envs give an array of one
+        reward = float(reward)
         return finite(obs, reward), reward, terminated, truncated, info
 
     def row(self, info: dict) -> dict:

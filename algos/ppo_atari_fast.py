@@ -187,7 +187,7 @@ class Normalizer:
         """Standardise x [N, size] into [-10, 10], after adding it to the statistics if `learn`."""
         if not self.on:
             return x
-        centred = x - self.mean
+        centred = x.astype(float) - self.mean  # mixed types would take longer
         if learn:
             total: Any = np.add.reduce if len(x) > 1 else np.asarray  # sum() is slower, and one row needs none
             self.count += len(x)
@@ -531,6 +531,10 @@ class Array:
 
 class MLP(nn.Sequential):
     """An nn.Sequential that also takes an Array, while its layers are stock ones."""
+
+    def __call__(self, x: Any) -> Any:  # nn.Module's own takes as long as a layer in NumPy
+        plain = isinstance(x, Array) and not self._forward_hooks and not self._forward_pre_hooks
+        return self.forward(x) if plain else super().__call__(x)
 
     def forward(self, x: Any) -> Any:
         if not isinstance(x, Array):
@@ -963,8 +967,9 @@ class Episodes(gym.Wrapper):
 
     def step(self, action: Any) -> tuple:
         obs, reward, terminated, truncated, info = unseeded(self.env.step, action)
-        if type(reward) is not float:
-            reward = np.asarray(reward, float).item()  # some envs give an array of one
+        if not isinstance(reward, float):
+            reward = np.asarray(reward).item()  # some envs give an array of one
+        reward = float(reward)
         return finite(obs, reward), reward, terminated, truncated, info
 
     def row(self, info: dict) -> dict:

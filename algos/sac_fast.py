@@ -697,8 +697,9 @@ class Episodes(gym.Wrapper):
 
     def step(self, action: Any) -> tuple:
         obs, reward, terminated, truncated, info = unseeded(self.env.step, action)
-        if type(reward) is not float:
-            reward = np.asarray(reward, float).item()  # some envs give an array of one
+        if not isinstance(reward, float):
+            reward = np.asarray(reward).item()  # some envs give an array of one
+        reward = float(reward)
         return finite(obs, reward), reward, terminated, truncated, info
 
     def row(self, info: dict) -> dict:
