@@ -1,5 +1,6 @@
 """The chart of an ablation."""
 
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +38,13 @@ def _switches(axis: Any, rows: list[Row]) -> None:
     axis.set_xlim(0, 1.18 * max(ratios))
 
 
+def _over_ours(rates: dict[str, list[float]], name: str) -> float:
+    return statistics.median(theirs / ours for theirs, ours in zip(rates[name], rates["ours"]))
+
+
 def _peers(axis: Any, cases: list[Row]) -> None:
     for place, (key, (label, colour)) in enumerate([*_RIVALS.items(), ("ours", ("BriskRL", "#08519c"))]):
-        found = {i + 0.2 * place - 0.3: case[key] / case["ours"] for i, case in enumerate(cases) if key in case}
+        found = {i + 0.2 * place - 0.3: _over_ours(case["_rates"], key) for i, case in enumerate(cases) if key in case}
         axis.bar_label(axis.bar([*found], [*found.values()], 0.19, color=colour, label=label), fmt="%.2f", size=8)
     axis.set_xticks(range(len(cases)), [case["case"] for case in cases])
     axis.set_title("Steps a second, over ours")
