@@ -66,7 +66,7 @@ def by_env(flag: str, words: tuple[str, ...], example: str, groups: Collection[s
         if not env or not len(found[env]) == len({*filter(math.isfinite, found[env])}) == wanted:
             raise UserError(f"Can't read {flag} {word}. Write it as in {example}.")
         if env not in groups:
-            raise UserError(f"{flag} names {env}, which no run has. Choose from {', '.join(groups)}.")
+            raise UserError(f"{flag} names {env}, which no run with this metric has. Choose from {', '.join(groups)}.")
     return found
 
 
