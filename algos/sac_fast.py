@@ -662,7 +662,7 @@ def scaled(env: gym.Env, centre: Any, radius: Any) -> gym.Env:
     unit = not centre.any() and (radius == 1).all()  # as in most of MuJoCo
 
     def to_env(action: np.ndarray) -> np.ndarray:
-        action = action.reshape(centre.shape)
+        action = action.reshape(box.low.shape)
         if not unit:
             action = centre + radius * action
         if box.dtype.kind != "f":
