@@ -23,7 +23,7 @@ from ..common.observations import in_numpy
 from ..runs.interface import describe
 from . import standin
 
-JUMP = 100  # a single update may differ by this many tolerances: rounding now and then flips a ReLU
+JUMP = 1000  # one update may differ by this many tolerances: rounding can flip a ReLU over a whole plain background
 RUN = 5  # a tensor fails when its median difference over this many of its changes passes the tolerance
 MATMUL: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
