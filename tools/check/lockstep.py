@@ -23,7 +23,8 @@ from ..common.observations import in_numpy
 from ..runs.interface import describe
 from . import standin
 
-JUMP = 1000  # one update may differ by this many tolerances: rounding can flip a ReLU over a whole plain background
+JUMP = 100  # a single update may differ by this many tolerances: rounding now and then flips a ReLU
+CONV_JUMP = 1000  # and under a convolution, flips it over a whole plain background
 RUN = 5  # a tensor fails when its median difference over this many of its changes passes the tolerance
 MATMUL: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
@@ -174,7 +175,8 @@ class Comparison:
             self._compare_actions(*[np.asarray(in_numpy(x)) for x in (ours, theirs)])
         else:
             _forgive_noise(ours, theirs)
-            self._compare_tensors(ours.state_dict(), theirs.state_dict())
+            convolves = any(isinstance(module, torch.nn.Conv2d) for module in ours.modules())
+            self._compare_tensors(ours.state_dict(), theirs.state_dict(), CONV_JUMP if convolves else JUMP)
             if self.fast.updates >= self.most_updates or self.fast.steps >= self.most_steps:
                 raise Enough
         return theirs
@@ -186,7 +188,7 @@ class Comparison:
         if ours.dtype.kind == "f" or len(self.flips) > self.fast.steps // 2000:  # a near tie may go either way
             raise Differs(f"the action at step {self.flips[0]} differs from the baseline's: acting misses a change.")
 
-    def _compare_tensors(self, ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor]) -> None:
+    def _compare_tensors(self, ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor], jump: int) -> None:
         for name in sorted(ours.keys() | theirs.keys(), key=lambda name: ("optimizer" in name, name)):
             if name not in ours or name not in theirs or ours[name].shape != theirs[name].shape:
                 raise Differs(f"{name} is missing, or has another shape, at step {self.fast.steps}.")
@@ -202,7 +204,7 @@ class Comparison:
             if lasting > self.tolerance:
                 gap, step = next((gap, step) for gap, step in recent if gap > self.tolerance)
                 raise Differs(f"{name} differs from the baseline's from step {step} on, by {gap:.2g} of an update.")
-            if not gap <= JUMP * self.tolerance:
+            if not gap <= jump * self.tolerance:
                 raise Differs(
                     f"{name} differs from the baseline's at step {self.fast.steps}, by {gap:.2g} of an update."
                 )
