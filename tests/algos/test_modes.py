@@ -24,7 +24,7 @@ def test_every_eager_mode_and_capture_match_the_baseline(case):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.quick("sac", "ppo_lstm", "sac_vector")
+@pytest.mark.quick("sac")
 def test_compiling_matches_the_baseline_in_one_graph(case):
     script, flags = CASES[case]
     (row,) = check.check(check.Options(script, ("compile+batched_values" if case == "sac" else "compile",)), flags)
