@@ -689,9 +689,10 @@ def inductor(graph: Any, inputs: list, args: Args) -> Callable:
 
     def linear(x: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
         side = len(weight) if x.is_cpu else min(weight.shape)  # weight is [out, in]
+        even = all(n < 16 or n % 16 == 0 for n in weight.shape)  # transposing any other takes g++ half a minute
         if args.fuse_thin and side < 8:  # SPEED: too thin for a matmul, so it fuses with its neighbours
             out = (x.unsqueeze(-2) * weight).sum(-1)
-        elif args.transposed and x.numel() > weight.numel():  # SPEED: a CPU's matmul gains more than the copy costs
+        elif args.transposed and even and x.numel() > weight.numel():  # SPEED: the matmul gains more than a copy costs
             out = x @ weight.T.contiguous()
         else:
             out = x @ weight.T
