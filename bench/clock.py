@@ -38,7 +38,9 @@ class Clock:
     def tick(self, steps: int) -> None:
         if self.steps >= self.mark:
             self.mark += self.period
-            if (elapsed := time.perf_counter() - self.began) >= self.seconds:
+            if time.perf_counter() - self.began >= self.seconds:
+                wait_for_gpu()
+                elapsed = time.perf_counter() - self.began
                 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
                 answer = {"sps": (self.steps - self.began_at) / elapsed, "peak_mb": peak}
                 os.write(self.pipe, json.dumps(answer).encode() + b"\n")
@@ -46,6 +48,12 @@ class Clock:
                     raise SystemExit  # the race is over
                 self.seconds, self.began_at, self.began = float(line), self.steps, time.perf_counter()
         self.steps += steps
+
+
+def wait_for_gpu() -> None:
+    """Or work that is only queued would count as done, and would run in the next contestant's window."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
 
 class Clocked(gym.Wrapper):
