@@ -1,7 +1,7 @@
 """Steps a second beside SB3, SBX, RLtools, rsl_rl and pure JAX: same env, network, batch, updates, cores and clock."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,12 +44,16 @@ class Options:
     device: str = "cpu"
     out: Path = Path("results/peers.json")
     modes: tuple[str, ...] = ()  # more modes of ours to time, such as eager; cpu is --compile on the CPU
-    together: bool = False  # start a case's contestants at once: quicker on many cores, but no start-up times
+    together: bool = False  # start all cases at once: quicker with many cores and much memory, but no start-up times
     scripts: tuple[str, ...] = ()  # more scripts to time, such as edited copies, each in its algorithm's cases
     rltools: bool = False  # time RLtools too, in the cases that it can run
 
 
-def measure(name: str, options: Options) -> output.Row:
+def entries(name: str, options: Options) -> dict[str, output.Row]:
+    """The job of each of a case's contestants."""
+    if name in vector.CASES:
+        return vector.entries(name, options)
+
     def job(script: str, *switches: str) -> output.Row:
         machine = arguments.flags_for(loading.load(script), device=options.device, num_threads=options.cores or 1)
         return race.script_job(script, *case.flags.split(), *machine, *switches)
@@ -60,9 +64,9 @@ def measure(name: str, options: Options) -> output.Row:
     rivals = [*peers, "rltools"] if options.rltools and name in _RLTOOLS_CASES else peers
     jobs: dict[str, output.Row] = {peer: {"peer": peer, "algo": case.algo, "config": config} for peer in rivals}
     ours = {"ours": case.algo}
-    baselines = {"baseline": case.algo} if options.baseline else {}
     ours |= {script: script for script in options.scripts if describe(loading.load(script)).algorithm == case.algo}
-    jobs |= {key: job(script, "--baseline") for key, script in baselines.items()}
+    if options.baseline:
+        jobs["baseline"] = job(case.algo, "--baseline")
     for mode in options.modes:
         jobs[mode] = job(case.algo, *(["--compile", "--device=cpu"] if mode == "cpu" else arguments.mode_flags(mode)))
     for key, script in ours.items():
@@ -70,23 +74,34 @@ def measure(name: str, options: Options) -> output.Row:
         require_equal_settings(script, jobs[key]["flags"], config)
         if not options.together:
             race.Contestant(jobs[key], options.cores).close()  # fills the compile cache
-    field = race.race(jobs, options.rounds, options.seconds, options.cores, together=options.together)
+    return jobs
 
-    def fastest(keys: Iterable[str]) -> race.Contestant:
-        return max((field[key] for key in keys), key=lambda contestant: contestant.sps)
 
+def result(name: str, field: dict[str, race.Contestant], options: Options) -> output.Row:
+    if name in vector.CASES:
+        return vector.result(name, field)
+    best = max((field[peer] for peer in ("sb3", "sbx") if peer in field), key=lambda contestant: contestant.sps)
+    ours = [key for key in ("ours", *options.scripts) if key in field]
     row: output.Row = {"case": name} | {key: contestant.sps for key, contestant in field.items()}
-    row |= {f"{key}/best peer": field[key].over(fastest(peers)) for key in ours}
+    row |= {f"{key}/best peer": field[key].over(best) for key in ours}
     if "rltools" in field:
         row |= {f"{key}/rltools": field[key].over(field["rltools"]) for key in ours}
     row |= {f"{key}/ours": field[key].over(field["ours"]) for key in ours if key != "ours"}
-    if baselines:
-        row["baseline/sb3"] = fastest(baselines).over(field["sb3"])
-        row |= {f"{key}/baseline": field[key].over(fastest(baselines)) for key in ours}
+    if options.baseline:
+        row["baseline/sb3"] = field["baseline"].over(field["sb3"])
+        row |= {f"{key}/baseline": field[key].over(field["baseline"]) for key in ours}
     if not options.together:
         row["start s"] = " / ".join(f"{contestant.startup:.0f}" for contestant in field.values())
     row["peak MB"] = " / ".join(f"{contestant.peak_mb:.0f}" for contestant in field.values())
     return row | {"_rates": {key: contestant.rates for key, contestant in field.items()}}
+
+
+def measure(names: Sequence[str], options: Options) -> list[output.Row]:
+    """These cases, in one race."""
+    cases = {name: entries(name, options) for name in names}
+    jobs = {f"{name}: {key}": job for name in names for key, job in cases[name].items()}
+    field = race.race(jobs, options.rounds, options.seconds, options.cores, together=options.together)
+    return [result(name, {key: field[f"{name}: {key}"] for key in cases[name]}, options) for name in names]
 
 
 def _print_tables(rows: list[output.Row]) -> None:
@@ -131,7 +146,7 @@ def main(options: Options) -> None:
         extras.need(name, *["mujoco"] * ("cheetah" in name), *["ale_py"] * ("pong" in name))
     extras.require(options.device)
     rows = []
-    for name in options.cases:
-        rows.append((measure if name in CASES else vector.measure)(name, options))
+    for names in [options.cases] if options.together else zip(options.cases):
+        rows += measure(names, options)
         output.write_json(options.out, options.device, cores=options.cores, rows=rows)  # a later case may fail
     _print_tables(rows)

@@ -49,8 +49,13 @@ class Contestant:
         print(seconds, file=self.process.stdin, flush=True)
         self.rates.append(self.answer())
 
+    def dismiss(self) -> None:
+        assert self.process.stdin
+        self.process.stdin.close()
+
     def close(self) -> None:
-        self.process.communicate()
+        self.dismiss()
+        self.process.wait()
         self.answers.close()
         self.log.close()
 
@@ -113,6 +118,8 @@ def race(
                 contestant.run(seconds)
                 if cores > 1:
                     time.sleep(0.25)  # Intel's OpenMP threads spin for 0.2 s, which would slow the next contestant
+        for contestant in field.values():
+            contestant.dismiss()  # all at once, as each takes seconds to end
     return field
 
 

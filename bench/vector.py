@@ -29,7 +29,7 @@ CASES = {
 }
 
 
-def measure(name: str, options: Any) -> Row:
+def entries(name: str, options: Any) -> dict[str, Row]:
     case = CASES[name]
     flags = [_PENDULUMS, *case.flags.split(), f"--device={options.device}", f"--num-threads={options.cores or 1}"]
     fast = [*flags, *race.fastest(options.device)]
@@ -47,9 +47,11 @@ def measure(name: str, options: Any) -> Row:
         switches = ["--compile", "--device=cpu"] if mode == "cpu" else arguments.mode_flags(mode)
         jobs[mode] = race.script_job(case.algo, *flags, *switches)
     copies = [script for script in options.scripts if describe(loading.load(script)).algorithm == case.algo]
-    jobs |= {script: race.script_job(script, *fast) for script in copies}
-    field = race.race(jobs, options.rounds, options.seconds, options.cores, together=options.together)
+    return jobs | {script: race.script_job(script, *fast) for script in copies}
 
+
+def result(name: str, field: dict[str, race.Contestant]) -> Row:
+    case = CASES[name]
     row: Row = {"case": name} | {key: contestant.sps for key, contestant in field.items()}
     if case.peers:
         best = max((field[peer] for peer in case.peers), key=lambda contestant: contestant.sps)

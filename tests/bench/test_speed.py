@@ -1,12 +1,14 @@
 """The timing commands. These check what is reported, never how fast anything is."""
 
+import io
 import json
 import math
+from pathlib import Path
 
 import pytest
 from helpers import edited, wandb_records
 
-from bench import micro, peer_models, peers, race, solve
+from bench import clock, micro, peer_models, peers, race, solve
 from bench.__main__ import main
 from tools.common.arguments import mode_flags, parse
 from tools.common.errors import UserError
@@ -60,3 +62,31 @@ def test_rltools_gets_our_amount_of_work():
     args = parse(load("ppo"), ["--env-id=Pendulum-v1"])
     wanted = {"BATCH_SIZE": 64, "N_EPOCHS": 10, "ON_POLICY_RUNNER_STEPS_PER_ENV": 2048, "CRITIC_NUM_LAYERS": 3}
     assert peer_models._rltools_settings("ppo", args).items() >= wanted.items()
+
+
+def test_cases_that_start_together_keep_their_own_contestants(monkeypatch):
+    def timed(jobs, *_, **__):
+        field = {key: race.Contestant.__new__(race.Contestant) for key in jobs}
+        for key, contestant in field.items():
+            case, name = key.split(": ")
+            contestant.rates = [rates[case][name]]
+            contestant.peak_mb = 1
+        return field
+
+    rates = {"dqn-cartpole": {"sb3": 2, "sbx": 4, "ours": 12}, "ppo-cartpole": {"sb3": 10, "sbx": 5, "ours": 20}}
+    monkeypatch.setattr(race, "race", timed)
+    rows = peers.measure(tuple(rates), peers.Options(baseline=False, together=True))
+    assert [(row["case"], row["ours/best peer"]) for row in rows] == [("dqn-cartpole", 3), ("ppo-cartpole", 2)]
+
+
+def test_a_window_lasts_until_the_gpu_has_done_its_work(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("time.perf_counter", lambda: now[0])
+    monkeypatch.setattr("torch.cuda.is_initialized", lambda: True)
+    monkeypatch.setattr("torch.cuda.synchronize", lambda: now.insert(0, 4.0))
+    monkeypatch.setattr("sys.stdin", io.StringIO("1\n"))
+    with open("answers", "w") as answers:
+        timer = clock.Clock(answers.fileno())
+        timer.steps = 100
+        timer.tick(0)
+    assert json.loads(Path("answers").read_text())["sps"] == 25
