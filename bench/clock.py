@@ -3,7 +3,6 @@
 The process warms up, then runs one timed window for each line on its standard input, and answers on a pipe.
 """
 
-import importlib
 import json
 import os
 import resource
@@ -97,6 +96,4 @@ if __name__ == "__main__":
         else:
             peer_models.run_peer(lambda env: Clocked(env, timer), job["peer"], job["algo"], settings)
     else:
-        if options := job.pop("inductor", None):
-            importlib.import_module("torch._inductor.config").patch(options).__enter__()
         run_script(timer, **job)
