@@ -134,7 +134,7 @@ def test_a_stored_study_file_plans_on_today_s_scripts_and_ids(study, capsys):
 
 
 PLANS = {"tuned": 39, "mujoco": 15, "sac": 3, "td3": 7, "defaults": 18, "memory": 12}
-PLANS |= {"vector-ppo": 15, "vector-sac": 9, "pong": 1}
+PLANS |= {"vector-ppo": 15, "vector-sac": 9, "pong": 1, "td3-hopper": 5}
 
 
 @pytest.mark.parametrize(("name", "runs"), PLANS.items())
