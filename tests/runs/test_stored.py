@@ -1,4 +1,4 @@
-"""Folders that the four releases wrote. Never regenerate them. Some of the earliest have no script.py."""
+"""Folders that the releases wrote. Never regenerate them. Some of the earliest have no script.py."""
 
 import json
 import shutil
@@ -18,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*stands in")
 
 FOLDERS = sorted(path.relative_to(ROOT / "tests").as_posix() for path in ROOT.glob("tests/format-*/*"))
 RESUMABLE = [name for name in FOLDERS if (ROOT / "tests" / name / "checkpoint.pt").exists()]
+FORMAT_3 = [name for name in FOLDERS if name.startswith("format-3")]
 FORMAT_2_RETURNS = {  # of the first evaluation episode, by that release's own `evaluate`
     "sac": -1146.2235,
     "td3": -1352.2668,
@@ -52,7 +53,7 @@ def test_a_stored_policy_acts_as_it_did_before_and_after_converting(name):
 
 
 @pytest.mark.parametrize("name", FOLDERS)
-@pytest.mark.quick("format-1/sac", "format-2/ppo_mini", "format-snapshots/ppo_lstm", "format-vector/sac_vector")
+@pytest.mark.quick("*1/sac", "*2/ppo_mini", "*snapshots/ppo_lstm", "*vector/sac_vector", "format-3/*")
 def test_a_stored_run_exports(name, capsys):
     cli.main(["export", str(stored(name)), "--steps=5"])
     assert "acted as the policy does for 5 steps" in capsys.readouterr().out
@@ -71,13 +72,26 @@ def test_stored_runs_are_reported():
 @pytest.mark.parametrize("name", [name for name in RESUMABLE if (ROOT / "tests" / name / "script.py").exists()])
 def test_its_own_script_resumes_it_and_today_s_says_so(name):
     before = contents(stored(name))
-    message = refusal(legacy.algorithm(logs.read_config(Path("old"))), "--resume", folder="old")
-    assert "`python old/script.py --run-dir old --resume`" in message and contents("old") == before
+    if name not in FORMAT_3:
+        message = refusal(legacy.algorithm(logs.read_config(Path("old"))), "--resume", folder="old")
+        assert "`python old/script.py --run-dir old --resume`" in message and contents("old") == before
     train(load("old/script.py"), "old", "--resume", "--total-timesteps=72")
     assert checkpoint("old")["global_step"] == 72
 
 
-@pytest.mark.parametrize("name", RESUMABLE)
+@pytest.mark.parametrize("name", FORMAT_3)
+def test_today_s_script_opens_and_resumes_format_3(name):
+    script, before = Path(name).name, contents(stored(name))
+    assert first_return(Policy("old", script=script)) == pytest.approx(first_episode(name), rel=1e-4)
+    finished = train(script, "old", "--resume")
+    assert_same(finished.state_dict(), checkpoint("old")["agent"])
+    assert contents("old") == before
+    log = rows("old")
+    train(script, "old", "--resume", "--total-timesteps=72")
+    assert checkpoint("old")["global_step"] == 72 and rows("old")[: len(log)] == log
+
+
+@pytest.mark.parametrize("name", [name for name in RESUMABLE if name not in FORMAT_3])
 def test_a_converted_run_is_whole_and_resumes(name):
     old = checkpoint(stored(name))
     cli.main(["convert", "old", "new"])
