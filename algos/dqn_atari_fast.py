@@ -1,12 +1,12 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.11", "gymnasium>=1.1", "numpy>=2", "tyro>=1", "wandb>=0.32", "ale-py>=0.12",
-#     "opencv-python-headless"]
+# dependencies = ["torch>=2.11", "gymnasium>=1.1", "numpy>=2", "tyro>=1", "wandb>=0.32", "filelock",
+#     "ale-py>=0.12", "opencv-python-headless"]
 # ///
 """DQN (Mnih et al., 2015, nature.com/articles/nature14236) from pixels: dqn_fast.py with a CNN and a frame replay.
 
-    python dqn_atari_fast.py --baseline                             # eager PyTorch
-    python dqn_atari_fast.py --compile --cudagraphs --device cuda   # the same training, faster
+    python dqn_atari_fast.py --baseline                # eager PyTorch
+    python dqn_atari_fast.py --compile --device cuda   # the same training, faster
 
 Read Agent.update, then train. Each speed-up is marked SPEED, beside the code that it replaces.
 In shapes, B is the batch, and an observation is K frames of C channels, H high and W wide.
@@ -23,11 +23,12 @@ import math
 import os
 import random
 import re
-import shlex
 import shutil
 import signal
 import sys
 import time
+import traceback
+import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -66,13 +67,13 @@ class Args:
     clip_reward: bool = True  # Atari games: learn from each reward's sign
     episodic_life: bool = True  # Atari games: learn as if a lost life ended the episode
     baseline: bool = False  # turn off every speed switch that is not named
+    compile: bool = False  # each gradient step as one torch.compile graph
+    cudagraphs: bool | None = None  # replay the update and the policy; on with --compile on a CUDA GPU
     lerp: bool | None = None  # in-place Polyak averaging; on by default
     channels_last: bool | None = None  # convolutions in the NHWC layout; on by default
     onednn: bool | None = None  # matmuls in oneDNN; on for wide layers on AMD CPUs with AVX-512
-    compile: bool = False  # each gradient step as one torch.compile graph
     fuse_thin: bool | None = None  # with --compile, fuse thin layers into other kernels; on by default
     transposed: bool | None = None  # with --compile, matmuls on transposed weights; on by default on a CPU
-    cudagraphs: bool = False  # capture and replay the update and the policy
 
     device: str = "cpu"  # any torch device
     num_threads: int = 1  # torch's CPU threads
@@ -226,19 +227,17 @@ class Agent(nn.Module):
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
-        self.optimizer.zero_grad()  # a gradient that outlives a graph has to be copied out of it
+        self.optimizer.zero_grad()  # so a graph needn't keep gradients
         return {"losses/td_loss": loss.detach(), "losses/q_values": q.detach().mean()}
 
 
 @torch.no_grad()
 def polyak(online: nn.Module, target: nn.Module, args: Args) -> None:
     """Move the target's weights a share tau of the way to the online network's."""
-    sources = tuple(online.parameters())
-    params = tuple(target.parameters())
-    if args.lerp:  # SPEED: one in-place pass, no temporaries
-        torch._foreach_lerp_(params, sources, args.tau)
-    else:
-        for param, source in zip(params, sources):
+    for param, source in zip(target.parameters(), online.parameters()):
+        if args.lerp:  # SPEED: one in-place pass, no temporaries
+            param.lerp_(source, args.tau)
+        else:
             param.copy_(args.tau * source + (1 - args.tau) * param)
     for buffer, latest in zip(target.buffers(), online.buffers()):
         buffer.copy_(latest)  # BatchNorm's statistics, if you add it
@@ -288,7 +287,7 @@ def train(args: Args) -> Agent:
 
 TOOLS = {  # what check, load and the other tools can't work out
     "algorithm": "dqn_atari",
-    "switches": "lerp channels_last onednn compile fuse_thin transposed cudagraphs",
+    "switches": "compile cudagraphs lerp channels_last onednn fuse_thin transposed",
     "epsilon": lambda args: args.end_e,
     "q_values": lambda agent, obs: agent.q(obs),
 }
@@ -297,24 +296,185 @@ TOOLS = {  # what check, load and the other tools can't work out
 # -------- That is all of DQN. Below is how it gets fast. --------
 
 
-class Optimizer(nn.Module):
-    """AdamW, written out because torch.optim's step() doesn't trace into one graph.
+def speed_up(fn: Callable, args: Args) -> Callable:
+    """fn as one graph, backward() included. torch traces it again whenever something that it read has changed."""
+    if not args.compile and not args.cudagraphs:
+        return fn
 
-    It sees its parameters as one long vector. Its state is buffers, so the agent saves it.
-    """
+    def backend(traced: torch.fx.GraphModule, inputs: list) -> Callable:
+        refuse_host_work(traced, args)
+        graph: Callable = traced
+        if args.compile:  # SPEED: no Python between ops, and elementwise ops fuse
+            graph = inductor(traced, inputs, args)
+        if args.cudagraphs:  # SPEED: one launch replays every kernel
+            graph = CudaGraph(graph)
+        return graph
+
+    fast = one_graph(fn, backend)
+
+    def call(*inputs: object) -> object:
+        nonlocal fast
+        try:
+            return fast(*inputs)
+        except torch._dynamo.exc.FailOnRecompileLimitHit:
+            raise UserError("The Python value above keeps changing. Make it an nn.Buffer, and fill_() it.") from None
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            raise error.inner_exception from None
+        except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.TorchRuntimeError) as error:
+            *_, frame = [frame for frame in error.real_stack if torch.__path__[0] not in frame.filename]
+        out = fn(*inputs)  # tracing ran nothing, so a bug in fn raises its own error here
+        cause = f"{frame.filename}:{frame.lineno}, `{frame.line}`, needs Python"
+        mend = "For one graph, use Optimizer for torch.optim, torch.where for `if`, torch's noise, and no .item()."
+        if args.cudagraphs:
+            raise UserError(f"This mode needs one graph, and {cause}. {mend}")
+        print(f"Going on uncompiled: {cause}. {mend}")
+        fast = fn
+        return out
+
+    return call
+
+
+def one_graph(fn: Callable, backend: Callable) -> Callable:
+    """fn, traced whole by Dynamo, the front end of torch.compile."""
+    settings = torch._dynamo.config.patch(
+        trace_autograd_ops=True,  # lets backward() in
+        skip_nnmodule_hook_guards=False,  # notice a hook that is added later
+        use_numpy_random_stream=True,  # never swap np.random for torch's generator
+        automatic_dynamic_shapes=False,  # a changed number gets its own graph,
+        fail_on_recompile_limit_hit=True,  # and never, without a word, eager code
+        record_runtime_overhead=False,  # no profiler marks at each call
+        use_lamba_guard_for_object_aliasing=False,  # check in C++, not Python
+    )
+    # SPEED: the rest is this line, with less Python at each call. Should a new torch break it, use the line.
+    # return settings(torch.compile(fn, backend=backend, fullgraph=True))
+
+    def keep(guards: Any) -> list:  # check all that fn read but torch's own insides
+        return [not re.search("__import_torch_dot_|__builtins_dict_|hooks_with_kwargs", guard.name) for guard in guards]
+
+    dynamo: Any = torch._dynamo.optimize(backend, guard_filter_fn=keep)
+    set_eval_frame: Any = torch._C._dynamo.eval_frame.set_eval_frame
+
+    @functools.wraps(dynamo.callback)
+    def trace(*frame: object) -> object:  # the settings hold only here: they would spoil other compiled code
+        with settings, torch._dynamo.error_on_graph_break(True):
+            return dynamo.callback(*frame)
+
+    def call(*inputs: object) -> object:
+        previous = set_eval_frame(trace)
+        try:
+            return fn(*inputs)
+        finally:
+            set_eval_frame(previous)
+
+    return call
+
+
+def refuse_host_work(traced: torch.fx.GraphModule, args: Args) -> None:
+    """Compiling garbles a draw from Python's `random`, and a CUDA graph would freeze whatever the CPU computes."""
+    for node in traced.graph.nodes:
+        value = node.meta.get("example_value")
+        off_device = isinstance(value, Tensor) and value.device.type != torch.device(args.device).type
+        if "random_value" in node.name or (args.cudagraphs and off_device):
+            raise UserError(f"`{node.name}` is made on the host. Use an nn.Buffer, or torch's noise with a device=.")
+
+
+def inductor(traced: torch.fx.GraphModule, inputs: list, args: Args) -> Callable:
+    """The graph, as Inductor's kernels."""
+    print(f"Compiling {len(traced.graph.nodes)} ops: up to a minute for 500, or seconds once cached.")
+
+    def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        even = all(n < 16 or n % 16 == 0 for n in weight.shape)  # transposing any other takes g++ half a minute
+        if args.fuse_thin and len(weight) < 8:  # SPEED: too few outputs for a matmul, so it fuses with its neighbours
+            out = (x.unsqueeze(-2) * weight).sum(-1)
+        elif args.transposed and even and x.numel() > weight.numel():  # SPEED: the matmul gains more than a copy costs
+            out = x @ weight.T.contiguous()
+        else:
+            out = x @ weight.T
+        return out if bias is None else out + bias  # which fuses into the next kernel
+
+    for node in traced.graph.nodes:
+        if node.target is nn.functional.linear:
+            node.target = linear
+        if re.match(r"(set|shallow_copy_data)_.*, i(add|sub|mul|truediv)", f"{node}{node.args}"):
+            node.target = Tensor.copy_  # that was p.data -= x, which Inductor can't take
+    traced.recompile()
+    options = {
+        "cpp.use_decompose_tanh": getattr(args, "quick_tanh", False),  # SPEED: tanh from exp
+        "fallback_random": True,  # the baseline's noise: torch's own generator,
+        "reorder_for_locality": False,  # called in the written order
+        "reorder_for_peak_memory": False,
+        "pattern_matcher": False,  # it would undo `linear`
+        "size_asserts": False,  # tracing has checked the shapes
+        "force_pointwise_cat": args.device != "cpu",  # fuse cat into its neighbours
+        "cpp_wrapper": args.device == "cpu",  # call the kernels from C++
+        "cpp.enable_tiling_heuristics": False,  # always vectorise
+        "cpp.vec_isa_ok": True,  # build no test programs to probe the CPU
+        "cpp.threads": args.num_threads,
+        "compile_threads": 1,  # a pool of compilers takes longer to start than it saves
+    }
+    return torch._inductor.compile(traced, inputs, options)
+
+
+class CudaGraph:
+    """Records fn's kernels once, then replays them: on the recorded addresses, and over the last output."""
+
+    graph: torch.cuda.CUDAGraph
+    out: Any
+
+    def __init__(self, fn: Callable) -> None:
+        self.fn = fn
+        self.addresses = [-1]  # of the recorded inputs; this matches no call
+        self.misses = 0  # calls in a row that had to record
+
+    def __call__(self, *tensors: Tensor) -> Any:
+        addresses = list(map(Tensor.data_ptr, tensors))
+        if addresses == self.addresses:
+            self.misses = 0
+            self.graph.replay()
+            torch.autograd.graph.increment_version(tensors)  # so that whoever keeps a copy of one renews it
+            return self.out
+        self.addresses = addresses
+        self.misses += 1
+        if self.misses > 8:
+            raise UserError("A graph gets a new tensor at every call. Make it once, and copy_() into it.")
+
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):  # this call's real work, and the warm-up
+            out = self.fn(*tensors)
+        self.graph = torch.cuda.CUDAGraph()
+        torch._C._cuda_clearCublasWorkspaces()  # so that the graph gets its own, which nobody else can free
+        # Recording runs no kernel. A simulator's threads may use the GPU meanwhile.
+        with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
+            self.out = self.fn(*tensors)
+        torch._C._cuda_clearCublasWorkspaces()
+        return out
+
+
+def on_arrays(policy: Callable, args: Args) -> Callable:
+    """A function of tensors, as one of NumPy arrays."""
+    if args.device != "cpu" or args.cudagraphs:  # on a CPU, a few observations gain nothing from compiling
+        policy = speed_up(policy, args)
+    slot = functools.cache(lambda i, shape, dtype: torch.empty(shape, dtype=dtype, device=args.device))  # lasting
+
+    @torch.no_grad()
+    def call(*arrays: np.ndarray) -> np.ndarray:
+        tensors = enumerate(map(torch.from_numpy, arrays))
+        slots = [slot(i, x.shape, x.dtype).copy_(x, non_blocking="cuda" in args.device) for i, x in tensors]
+        return policy(*slots).to("cpu", copy=True).numpy()
+
+    return call
+
+
+class Optimizer(nn.Module):
+    """AdamW on one long vector, written out because torch.optim's step() can't join a graph."""
 
     def __init__(
         self, params: Iterable, lr: float, betas: tuple = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 0
     ) -> None:
         super().__init__()
-        params = dict.fromkeys(params)  # once each, though two networks may share a trunk
-        self.params = [p for p in params if p.requires_grad]
-        self.frozen = [p for p in params if not p.requires_grad]
-        if not self.params:
-            raise UserError("An Optimizer has nothing to train. Keep layers in an nn.ModuleList, not a plain list.")
-        self.betas = betas
-        self.eps = eps
-        self.weight_decay = weight_decay
+        self.params = list(dict.fromkeys(params))  # once each, though two networks may share a trunk
+        self.betas, self.eps, self.weight_decay = betas, eps, weight_decay
         self.sizes = [p.numel() for p in self.params]
         self.m = nn.Buffer(self.params[0].new_zeros(sum(self.sizes)))  # running mean of the gradient
         self.v = nn.Buffer(self.m.clone())  # and of its square
@@ -329,13 +489,9 @@ class Optimizer(nn.Module):
     @torch.no_grad()
     def step(self, max_norm: float = 0.0) -> None:
         """Follow each parameter's .grad. `max_norm` clips as clip_grad_norm_ does, but faster."""
-        if any(p.requires_grad for p in self.frozen):
-            raise UserError("A parameter was frozen when its Optimizer was made. Make a new Optimizer.")
-        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.params]
-        g = torch.cat([grad.flatten() for grad in grads])
+        g = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in self.params])
         if max_norm:
             g = g * (max_norm / (g.norm() + 1e-6)).clamp(max=1)
-
         beta1, beta2 = self.betas
         self.m.lerp_(g, 1 - beta1)
         self.v.lerp_(g * g, 1 - beta2)
@@ -349,233 +505,6 @@ class Optimizer(nn.Module):
             torch._foreach_mul_(params, 1 - self.lr * self.weight_decay)
         pieces = zip(step.split(self.sizes), self.params)
         torch._foreach_sub_(params, [piece.view_as(p) for piece, p in pieces if p.requires_grad])
-
-
-def on_arrays(policy: Callable, args: Args) -> Callable:
-    """A function of tensors, as one of NumPy arrays."""
-    if args.device != "cpu" or args.cudagraphs:  # on a CPU, a few observations gain nothing from compiling
-        policy = speed_up(policy, args)
-    device = "cpu" if args.cudagraphs else args.device  # a graph copies its own arguments
-
-    @torch.no_grad()
-    def call(*arrays: np.ndarray) -> np.ndarray:
-        tensors = [torch.from_numpy(x).to(device, non_blocking="cuda" in device) for x in arrays]
-        return policy(*tensors).to("cpu", copy=True).numpy()
-
-    return call
-
-
-def speed_up(fn: Callable, args: Args) -> Callable:
-    """fn as one graph, which --compile compiles and --cudagraphs replays.
-
-    Dynamo, the tracer of torch.compile, traces fn again whenever something that it read has changed.
-    """
-    if not args.compile and not args.cudagraphs:
-        return fn
-
-    def backend(graph: Any, inputs: list) -> Callable:
-        names = [node.name for node in graph.graph.nodes]
-        if args.compile:  # SPEED: no Python between ops, and elementwise ops fuse
-            graph = inductor(graph, inputs, args)
-        if args.cudagraphs:  # SPEED: one launch replays every kernel
-            graph = CudaGraph(graph, names)
-        return refusing_hooks(graph, inputs) if fast is whole and torch.is_grad_enabled() else graph
-
-    fast = whole = one_graph(fn, backend)
-    errors: Any = torch._dynamo.exc
-
-    def call(*inputs: object) -> object:
-        nonlocal fast
-        try:
-            return fast(*inputs)
-        except errors.FailOnRecompileLimitHit:
-            check = torch._dynamo.utils.guard_failures[fn.__code__][-1].split("#")[0]
-            raise UserError(f"A Python value keeps changing ({check}). Make it an nn.Buffer, and fill_() it.") from None
-        except (errors.Unsupported, errors.TorchRuntimeError) as error:
-            *_, frame = [frame for frame in error.real_stack if torch.__path__[0] not in frame.filename]
-            cause = f"{frame.filename}:{frame.lineno}, `{frame.line}`, needs Python"
-        except NotImplementedError as error:
-            cause = str(error)
-        out = fn(*inputs)  # tracing ran nothing, so a bug in fn raises its own error here
-        mend = "For one graph, use Optimizer for torch.optim, torch.where for `if`, torch's noise, and no .item()."
-        if args.cudagraphs or fn.__name__ == "play_step":  # which --compile-env has asked for whole
-            raise UserError(f"This mode needs one graph, and {cause}. {mend}")
-        say(f"Going on in several graphs, at about half the speed: {cause}. {mend}")
-        for part in vars(getattr(fn, "__self__", fn)).values():
-            if isinstance(part, torch.optim.Optimizer):  # compiled, it would recompile at each new rate
-                vars(part)["step"] = torch.compiler.disable(part.step)
-        fast = torch._dynamo.config.patch(FOLLOW_EDITS)(torch.compile(fn, backend=backend))
-        return out
-
-    return at_fixed_addresses(call, args.device) if args.cudagraphs else call
-
-
-FOLLOW_EDITS: dict = {  # Dynamo's settings
-    "skip_nnmodule_hook_guards": False,  # notice a hook that is added later
-    "use_numpy_random_stream": True,  # never swap np.random for torch's generator
-}
-
-
-def one_graph(fn: Callable, backend: Callable) -> Callable:
-    """torch.compile(fn, fullgraph=True), with backward() inside the graph."""
-    mend_dynamo()
-    settings = torch._dynamo.config.patch(
-        **FOLLOW_EDITS,
-        trace_autograd_ops=True,  # lets backward() in
-        automatic_dynamic_shapes=False,  # a changed number gets its own graph
-        fail_on_recompile_limit_hit=True,  # and never, without a word, eager code
-        record_runtime_overhead=False,  # no profiler marks at each call
-        use_lamba_guard_for_object_aliasing=False,  # check in C++, not Python
-    )
-
-    def keep(guards: Any) -> list:  # check all that fn read but torch's own insides
-        return [not re.search("__import_torch_dot_|__builtins_dict_|hooks_with_kwargs", guard.name) for guard in guards]
-
-    dynamo: Any = torch._dynamo.optimize(backend, guard_filter_fn=keep)
-
-    @functools.wraps(dynamo.callback)
-    def trace(*frame: object) -> object:  # the settings hold only here: they would spoil other compiled code
-        with settings, torch._dynamo.error_on_graph_break(True):
-            return dynamo.callback(*frame)
-
-    def call(*inputs: object) -> object:  # all that matters of torch.compile's slower wrapper
-        previous = set_eval_frame(trace)
-        try:
-            return fn(*inputs)
-        finally:
-            set_eval_frame(previous)
-
-    set_eval_frame: Any = torch._C._dynamo.eval_frame.set_eval_frame
-    return call
-
-
-@functools.cache
-def mend_dynamo() -> None:
-    """In torch 2.13 and 2.14, tracing a .grad of None overwrites Dynamo's one None. Hand it a copy."""
-    tensor: Any = torch._dynamo.variables.TensorVariable
-    if read_grad := getattr(tensor, "method_attr_grad", None):
-        tensor.method_attr_grad = lambda *inputs: copy.copy(read_grad(*inputs))
-
-
-def refusing_hooks(graph: Callable, inputs: list) -> Callable:
-    """The graph, behind a check for gradient hooks, which a traced backward() would skip."""
-    trained = [i for i, x in enumerate(inputs) if x.requires_grad]
-
-    def call(*tensors: Tensor) -> object:
-        for i in trained:
-            if tensors[i]._backward_hooks or tensors[i]._post_accumulate_grad_hooks:
-                raise NotImplementedError("a gradient hook needs Python, where editing .grad before step() doesn't")
-        return graph(*tensors)
-
-    return call
-
-
-def inductor(graph: Any, inputs: list, args: Args) -> Callable:
-    """Dynamo's graph, as Inductor's kernels."""
-    say(f"Compiling {len(graph.graph.nodes)} ops: up to a minute for 500, or seconds once cached.")
-
-    def linear(x: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
-        side = len(weight) if x.is_cpu else min(weight.shape)  # weight is [out, in]
-        even = all(n < 16 or n % 16 == 0 for n in weight.shape)  # transposing any other takes g++ half a minute
-        if args.fuse_thin and side < 8:  # SPEED: too thin for a matmul, so it fuses with its neighbours
-            out = (x.unsqueeze(-2) * weight).sum(-1)
-        elif args.transposed and even and x.numel() > weight.numel():  # SPEED: the matmul gains more than a copy costs
-            out = x @ weight.T.contiguous()
-        else:
-            out = x @ weight.T
-        return out if bias is None else out + bias  # which fuses into the next kernel
-
-    for node in graph.graph.nodes:
-        if node.target is nn.functional.linear:
-            node.target = linear
-        if re.match(r"(set|shallow_copy_data)_.*, i(add|sub|mul|truediv)", f"{node}{node.args}"):
-            node.target = Tensor.copy_  # that was p.data -= x, which Inductor can't take
-    graph.recompile()
-    options = {
-        "cpp.use_decompose_tanh": getattr(args, "quick_tanh", False),  # SPEED: tanh from exp
-        "fallback_random": True,  # the baseline's noise: torch's own generator,
-        "reorder_for_locality": False,  # called in the written order
-        "reorder_for_peak_memory": False,
-        "pattern_matcher": False,  # it would undo `linear`
-        "size_asserts": False,  # Dynamo has checked the shapes
-        "cpp_wrapper": args.device == "cpu",  # call the kernels from C++
-        "force_pointwise_cat": args.device != "cpu",  # fuse cat into its neighbours
-        "cpp.enable_tiling_heuristics": False,  # always vectorise
-        "cpp.vec_isa_ok": True,  # build no test programs to probe the CPU
-        "cpp.threads": args.num_threads,
-        "compile_threads": 1,  # a pool of compilers takes longer to start than it saves
-    }
-    return torch._inductor.compile(graph, inputs, options)
-
-
-def at_fixed_addresses(fn: Callable, device: str) -> Callable:
-    """fn, on a lasting copy of each tensor argument, since a CUDA graph reads the addresses that it recorded."""
-    slot = functools.cache(lambda i, shape, dtype: torch.empty(shape, dtype=dtype, device=device))
-
-    def call(*inputs: Any) -> object:
-        fixed = list(inputs)
-        versions = {}
-        for i, x in enumerate(inputs):
-            if type(x) is Tensor:
-                fixed[i] = slot(i, x.shape, x.dtype).copy_(x, non_blocking=True)
-                versions[i] = fixed[i]._version
-        out = fn(*fixed)
-        for i, version in versions.items():
-            if fixed[i]._version != version:  # fn has changed its argument in place
-                inputs[i].copy_(fixed[i])
-        return out
-
-    return call
-
-
-class CudaGraph:
-    """Records fn's kernels once, then replays them with one launch.
-
-    A replay reads the recorded addresses and overwrites the last output.
-    """
-
-    graph: Any
-    out: Any
-    written: list[Tensor]  # the inputs that fn changes in place
-
-    def __init__(self, fn: Callable, names: list[str]) -> None:
-        self.fn = fn
-        self.names = names  # of its inputs
-        self.addresses = [-1]  # of the recorded inputs; this matches no call
-        self.misses = 0  # calls in a row that had to record
-
-    def __call__(self, *tensors: Tensor) -> Any:
-        """Replay, or record again if a tensor has moved."""
-        addresses = list(map(Tensor.data_ptr, tensors))
-        if addresses == self.addresses:
-            self.graph.replay()
-            torch.autograd.graph.increment_version(self.written)  # as any other write would
-            self.misses = 0
-            return self.out
-        if len({x.device for x in tensors}) > 1:
-            raise UserError("A tensor is off the GPU. Make it an nn.Buffer, so that it moves with the agent.")
-        if self.misses == 8:
-            moved = [name for name, old, new in zip(self.names, self.addresses, addresses) if old != new]
-            raise UserError(f"{moved} is a new tensor at every call. Make it once, and copy_() into it.")
-
-        versions = [x._version for x in tensors]
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):  # this call's real work, and the warm-up
-            out = self.fn(*tensors)
-        self.graph = torch.cuda.CUDAGraph()
-        # Recording runs no kernel. A simulator's threads may use the GPU meanwhile.
-        with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
-            self.out = self.fn(*tensors)
-        self.written = [x for x, version in zip(tensors, versions) if x._version != version]
-        self.addresses = addresses
-        self.misses += 1
-        return out
-
-
-def has_onednn(args: Args) -> bool:
-    cpu = torch.cpu.get_capabilities()
-    return args.device == "cpu" and "AMD" in str(cpu) and bool(cpu.get("avx512_bf16"))
 
 
 def use_onednn(run: "Run") -> None:
@@ -693,26 +622,25 @@ class Episodes(gym.Wrapper):
 
     def step(self, action: Any) -> tuple:
         obs, reward, terminated, truncated, info = unseeded(self.env.step, action)
-        if not isinstance(reward, float):
-            reward = np.asarray(reward).item()  # some envs give an array of one
-        reward = float(reward)
+        reward = float(np.asarray(reward).item())  # some envs give an array of one
         return finite(obs, reward), reward, terminated, truncated, info
 
     def row(self, info: dict) -> dict:
         """The episode so far, and each number in its last info."""
         info.pop("own", None)  # the recorder refuses a dict that it has written to, and some envs reuse theirs
-        row = {}
+        row = {"charts/episodic_return": np.asarray(self.get_wrapper_attr("episode_returns")).item()}
+        row["charts/episodic_length"] = self.get_wrapper_attr("episode_lengths")
         for key, x in ({"is_success": info.get("success", "")} | info).items():
             with contextlib.suppress(Exception):
                 row[f"info/{key}"] = float(x)
-        row["charts/episodic_return"] = np.asarray(self.get_wrapper_attr("episode_returns")).item()
-        return row | {"charts/episodic_length": self.get_wrapper_attr("episode_lengths")}
+        return row
 
     def restart(self, info: dict) -> tuple:
         """Reset after an end. Returns the observation, and the episode's row unless only a life was lost."""
         row = self.row(info)
         obs, _ = self.reset()
-        return obs, row if self.get_wrapper_attr("episode_lengths") < row["charts/episodic_length"] else None
+        game_goes_on = self.get_wrapper_attr("episode_lengths") >= row["charts/episodic_length"]
+        return obs, None if game_goes_on else row
 
 
 def finite(obs: Any, reward: float = 0) -> np.ndarray:
@@ -724,13 +652,13 @@ def finite(obs: Any, reward: float = 0) -> np.ndarray:
 
 def play(agent: Agent, args: Args, _training_env: object) -> Iterator[dict]:
     """The rows of greedy episodes, on an env of their own."""
+    greedy = on_arrays(agent.greedy, dataclasses.replace(args, compile=False, cudagraphs=False))
     with Episodes(make_env(args)) as env:
         for episode in range(args.eval_episodes):
             obs, info = env.reset(seed=1_000_000 + episode)
             row = None
             for _ in range(args.eval_max_steps):
-                action = agent.greedy(torch.as_tensor(obs[None], device=args.device))
-                obs, _, terminated, truncated, info = env.step(action.numpy(force=True)[0])
+                obs, _, terminated, truncated, info = env.step(greedy(obs[None])[0])
                 if terminated or truncated:
                     obs, row = env.restart(info)
                 if row:
@@ -738,22 +666,280 @@ def play(agent: Agent, args: Args, _training_env: object) -> Iterator[dict]:
             yield row or env.row(info)
 
 
-# -------- Below is the run: its set-up, its folder and the command line. It is the same in every script. --------
+# -------- Below is the run: its folder, its log and the command line. It is the same in every script. --------
 
 FILE = Path(globals().get("__file__", "notebook"))
 SOURCE = FILE.read_bytes() if FILE.is_file() else b""  # now, as the file may be edited during a run
 PER_LAUNCH = f"{TOOLS['switches']} baseline device num_threads run_dir resume".split()  # a resume doesn't recall these
-MAY_CHANGE = "total_timesteps|async_envs|track|exp_name|modules|init_from|eval_.*|wandb_.*|.*_every"  # in a resume
+MAY_CHANGE = "total_timesteps|async_envs|init_from|track|exp_name|(log|save)_every|eval_.*|wandb_.*|modules|versions"
+
+
+class Run(contextlib.ExitStack):
+    """The run's folder, its progress line, its evaluations, and wandb under --track."""
+
+    step = 0  # env steps that the weights have seen
+    updates = 0  # for the training loop to count
+    signal = 0  # the number of one that has asked the run to stop
+    evaluated = False  # whether a finished run has had its last evaluation
+    wandb: Any = None
+
+    def start(self, args: Args, env: Any, **parts: Any) -> None:
+        """About once a minute, on a signal and at the end, it saves `parts`: anything with a state_dict()."""
+        self.args, self.env, self.given, self.agent = args, env, parts, parts["agent"]
+        self.began = time.time()
+        self.episodes: list[dict] = []  # the rows of the last 100
+        self.kept: dict = {}  # numbers and tensors of yours that a resume should find again
+        self.agent.recent_return = math.nan
+        self.callback(lambda: self.signal and sys.exit(128 + self.signal))  # whatever else the signal has broken
+        require_owned(self.agent)
+        label = args.exp_name or FILE.stem
+        about = {"exp_name": label, "format": 3, "versions": {x.__name__: x.__version__ for x in (torch, gym, np)}}
+        self.config = json.loads(json.dumps(vars(args) | env.spaces | about, default=str))
+        name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{label}__{args.seed}__{self.began}")
+        self.dir = self.agent.run_dir = Path(args.run_dir or f"runs/{name}")
+        if any(self.dir.glob("*.pt")) and not (self.dir / "metrics.jsonl").exists():
+            raise UserError(f"{self.dir} holds other weights. Choose another --run-dir.")
+        with explain(f"Can't use {self.dir}", "Is another run using it, or is the disk full?"):
+            self.dir.mkdir(parents=True, exist_ok=True)
+            self.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
+            self.file = self.enter_context((self.dir / "metrics.jsonl").open("a+", buffering=1))
+        if (self.dir / "config.json").exists():
+            self.restore()
+        elif args.init_from:
+            self.init_from(Path(args.init_from))
+        self.seed = seed_all(args.seed, 1 + self.step)  # for the envs
+        self.last = (self.step, time.time())  # of the last progress line
+        print(f"{self.dir}: from step {self.step}")
+        if self.step < args.total_timesteps:  # a finished run stays as it is
+            self.begin(label, name)
+        self.push(lambda error, *_: None if error or self.evaluated else self.evaluate())
+
+    def begin(self, label: str, name: str) -> None:
+        """Record what is about to train."""
+        if self.args.onednn:
+            use_onednn(self)
+        self.checkpoint()  # before config.json, so that every folder with one can be resumed
+        script = self.dir / "script.py"
+        if script.exists() and script.read_bytes() != SOURCE:
+            script.replace(self.dir / f"script-until-{self.step}.py")
+        with whole(script) as file:
+            file.write(SOURCE)
+        if self.args.track:
+            self.track(label, name)
+        self.config["modules"] = checksums() | self.config.get("modules", {})  # an edit stays on record
+        with whole(self.dir / "config.json") as file:
+            file.write(json.dumps(self.config, indent=1).encode())
+        for number in signal.valid_signals() & {1, 2, 15}:  # SIGHUP, SIGINT and SIGTERM
+            with contextlib.suppress(ValueError):  # only the main thread may handle one
+                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                    previous = signal.signal(number, self.stop)
+                    self.callback(signal.signal, number, previous)
+
+    def stop(self, number: int, _frame: object) -> None:
+        """A signal lets the step finish and be saved. A second Ctrl-C waits only for a save."""
+        if self.signal == number == signal.SIGINT and self.next_checkpoint:
+            raise KeyboardInterrupt
+        self.signal = number
+
+    def track(self, label: str, name: str) -> None:
+        """Join the caller's wandb run, or start one in a group with this setting's other seeds."""
+        import wandb
+
+        self.wandb = wandb.run
+        if not self.wandb:
+            setting = zlib.crc32(repr(self.config | {"seed": 0, "run_dir": "", "resume": False}).encode() + SOURCE)
+            project = self.args.wandb_project_name or os.getenv("WANDB_PROJECT", "briskrl")
+            group = os.getenv("WANDB_RUN_GROUP", f"{self.args.env_id}__{label}__{setting:x}")
+            project, group, name = self.config.get("wandb_run", (project, group, os.getenv("WANDB_NAME", name)))
+            where = {"project": project, "entity": self.args.wandb_entity, "group": group, "name": name}
+            with explain("wandb can't start", "Run wandb login, or set WANDB_MODE=offline."):
+                self.wandb = wandb.init(**where, id=self.config.get("wandb_id"), resume="allow", dir=self.dir)
+            self.push(lambda _, error, __: self.wandb.finish(int(error is not None)))
+        self.config.update(wandb_id=self.wandb.id, wandb_run=[self.wandb.project, self.wandb.group, self.wandb.name])
+        self.wandb.config.update(self.config, allow_val_change=True)
+        self.wandb.define_metric("*", step_metric="global_step")  # wandb's own step can't go back after a resume
+        self.wandb.save(self.dir / "script.py", self.dir, glob=False)
+
+    def write(self, step: int, row: dict) -> None:
+        """Add one row to metrics.jsonl. A tensor becomes a number, or a list."""
+        row = {"global_step": step, "charts/wall_time": time.time() - self.began} | row
+        line = json.dumps(row, default=lambda x: x.squeeze().tolist())
+        with explain("Can't write the log", "Free some disk space, and --resume."):
+            print(line, file=self.file)
+        if self.wandb:
+            self.wandb.log(json.loads(line))
+
+    def log_episode(self, step: int, row: dict | None) -> None:
+        if row:
+            self.episodes = [*self.episodes[-99:], row]
+            self.agent.recent_return = np.mean([row["charts/episodic_return"] for row in self.episodes[-20:]])
+            self.write(step, row | success_rate(self.episodes, "charts"))
+
+    def record(self, step: int, stats: dict) -> None:
+        """Do whatever is due, now that the weights have seen `step` env steps. Only here is the state whole."""
+        args = self.args
+        taken = step - self.step
+        self.step = step
+        last = step >= args.total_timesteps
+        if last or (args.log_every and step % args.log_every < taken):
+            self.report(stats)
+        if args.eval_every and step % args.eval_every < taken and not last:
+            self.evaluate()
+        if args.save_every and step % args.save_every < taken:
+            self.save(f"snapshots/{step}.pt")
+        if last or self.signal or time.time() > self.next_checkpoint:
+            self.checkpoint()
+        if self.signal:
+            sys.exit(128 + self.signal)
+
+    def report(self, stats: dict) -> None:
+        if not all(torch.as_tensor(x).isfinite().all() for name, x in stats.items() if "loss" in name):
+            raise UserError(f"The loss is NaN or infinite by step {self.step}. Lower the learning rate.")
+        hooked = any(p._backward_hooks or p._post_accumulate_grad_hooks for p in self.agent.parameters())
+        if hooked and (self.args.compile or self.args.cudagraphs):
+            raise UserError("A graph skips a gradient hook. Edit .grad between backward() and step().")
+        last_step, last_time = self.last
+        self.last = (self.step, time.time())
+        sps = (self.step - last_step) / (time.time() - last_time)
+        self.write(self.step, stats | {"charts/SPS": sps})
+        left = max(self.args.total_timesteps - self.step, 0) / sps
+        recent = self.agent.recent_return
+        print(f"step {self.step}  {sps:.0f} steps/s  return {recent:.5g}  {left:.0f} s left", flush=True)
+
+    def evaluate(self) -> None:
+        """Greedy episodes, which leave the agent and the generators as they were."""
+        if not self.args.eval_episodes:
+            return
+        kind = torch.device(self.args.device).type
+        forked = torch.random.fork_rng([] if kind == "cpu" else [self.args.device], device_type=kind)
+        with forked, contextlib.ExitStack() as stack:
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
+            for module in reversed(list(self.agent.modules())):  # so that parents go back first
+                stack.callback(module.train, module.training)
+            seed_all(0)
+            rows = list(play(self.agent.eval(), self.args, self.env))
+        returns = [row["charts/episodic_return"] for row in rows]
+        for value in returns[: self.args.eval_episodes]:
+            self.write(self.step, {"eval/episodic_return": value})
+        summary = {"eval/return_mean": np.mean(returns), "eval/return_std": np.std(returns)}
+        for key in {key for row in rows for key in row if key.startswith("info/")}:
+            summary[f"eval/{key}"] = np.mean([row[key] for row in rows if key in row])
+        self.write(self.step, summary | success_rate(rows, "eval"))
+        print(f"step {self.step}: greedy return {np.mean(returns):.5g}")
+
+    def parts(self) -> dict:
+        """The agent's own state_dict() leaves out what is no nn.Module, such as torch.optim's optimizers."""
+        return self.given | {name: x for name, x in vars(self.agent).items() if hasattr(x, "state_dict")}
+
+    def save(self, name: str, without: str = "replay") -> None:
+        if not all(x.isfinite().all() for x in self.agent.parameters()):
+            raise UserError(f"The weights are NaN by step {self.step}. Lower the learning rate.")
+        state = {key: part.state_dict() for key, part in self.parts().items() if key != without}
+        state["global_step"] = self.step
+        state["run"] = self.updates, self.kept, time.time() - self.began, self.file.tell()
+        with whole(self.dir / name) as file:
+            torch.save(state, file)
+            file.flush()
+            if kinds := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
+                raise UserError(f"{name} wouldn't load, as it holds {kinds}. Keep only tensors and Python's types.")
+
+    def checkpoint(self) -> None:
+        began = time.time()
+        self.next_checkpoint = 0.0  # which tells `stop` that one is being written
+        self.save("weights.pt")
+        self.save("checkpoint.pt", without="")
+        took = time.time() - began
+        self.next_checkpoint = time.time() + np.clip(50 * took, 60, 600)  # a large replay is saved less often
+
+    def restore(self) -> None:
+        if not self.args.resume:
+            raise UserError(f"{self.dir} already holds a run. Add --resume, or choose another --run-dir.")
+        saved = read_config(self.dir)
+        if saved.get("format") != 3:
+            raise UserError(f"An earlier script wrote {self.dir}. Use its script.py, or `briskrl convert`.")
+        for name, value in saved.items():
+            if value != self.config.get(name, value) and name not in PER_LAUNCH and not re.fullmatch(MAY_CHANGE, name):
+                raise UserError(f"This run has {name} = {value}. Keep that, or start anew with --init-from.")
+        self.config = saved | self.config
+        path = self.dir / "checkpoint.pt"
+        with explain(f"Can't restore {path}", "Use the folder's script.py, or --init-from."):
+            assert not zipfile.ZipFile(path).testzip(), "it is damaged"  # which torch.load wouldn't notice
+            state = torch.load(path, "cpu", mmap=True)
+            for name, part in self.parts().items():
+                part.load_state_dict(state[name])
+        self.step = state["global_step"]
+        self.updates, self.kept, seconds, logged = state["run"]
+        self.began -= seconds
+        self.file.seek(logged)
+        late = self.file.read()  # rows from after the checkpoint
+        if late and self.step < saved["total_timesteps"]:  # they will be redone
+            (self.dir / f"metrics-dropped-{time.time_ns()}.jsonl").write_text(late)
+            self.file.truncate(self.file.seek(logged))
+        self.evaluated = self.step >= self.args.total_timesteps and "eval/return_mean" in late
+
+    def init_from(self, folder: Path) -> None:
+        """Take a run's weights and normalisers, and none of its optimizers."""
+        saved = read_config(folder)
+        for name in saved.keys() & {"observation_space", "norm_obs", "rescale_actions", "actor_obs", "critic_obs"}:
+            theirs, ours = (re.sub(r"Box\([^(]*", "", str(x.get(name))) for x in (saved, self.config))  # less bounds
+            if theirs != ours:
+                raise UserError(f"The weights in {folder} need {name} = {saved[name]}. Keep that.")
+        with explain(f"Can't start from {folder}", "Give a run of the same networks, or `briskrl convert` it."):
+            state = torch.load(folder / "weights.pt", "cpu")
+            fresh = {name: x for name, x in self.agent.state_dict().items() if "optimizer." in name}
+            self.agent.load_state_dict(state["agent"] | fresh)
+            for name in self.parts().keys() & {"obs_norm", "return_norm"}:
+                self.parts()[name].load_state_dict(state[name])
+
+
+def success_rate(rows: list[dict], prefix: str) -> dict:
+    """Nothing, unless some episode has said if it succeeded. One that doesn't say has failed."""
+    said = [row["info/is_success"] for row in rows if "info/is_success" in row]
+    return {f"{prefix}/success_rate": sum(said) / len(rows)} if said else {}
+
+
+def require_owned(agent: nn.Module) -> None:
+    """Layers in a plain list or dict are neither trained nor saved."""
+    owned = {*agent.modules(), *agent.parameters()}
+    for x in torch.utils._pytree.tree_leaves([vars(module) for module in agent.modules()]):
+        if isinstance(x, nn.Module | nn.Parameter) and x not in owned:
+            raise UserError(f"A {type(x).__name__} is in a plain list or dict. Use nn.ModuleList or nn.ParameterList.")
+
+
+def checksums() -> dict:
+    """Of each imported module that isn't installed, so that opening the run can notice an edit."""
+    files = {name: Path(str(getattr(module, "__file__", ""))) for name, module in sys.modules.copy().items()}
+    own = {name: file for name, file in files.items() if not re.search(r"-packages|/python3\.", str(file))}
+    return {name: zlib.crc32(file.read_bytes()) for name, file in own.items() if file.is_file()}
+
+
+def read_config(folder: Path) -> dict:
+    with explain(f"Can't read {folder}/config.json", "Give a run's folder."):
+        return json.loads((folder / "config.json").read_bytes())
+
+
+@contextlib.contextmanager
+def whole(path: Path) -> Iterator:
+    """A file to write, which appears whole or not at all."""
+    partial = path.with_suffix(".partial")
+    with explain(f"Can't write {path}", "Free some disk space, and --resume."), contextlib.ExitStack() as stack:
+        stack.callback(partial.unlink, missing_ok=True)
+        path.parent.mkdir(exist_ok=True)
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file)
+        partial.replace(path)
 
 
 def set_up(args: Args) -> None:
     """Check that this machine can do the run, and tune the process for it."""
-    with explain(f"Can't use --device {args.device}", "Use --device cpu."):
+    with explain(f"Can't use --device {args.device}", "Use --device cpu. --cudagraphs needs --device cuda."):
         device = torch.zeros(1, device=args.device).device
-    if device.type == "cuda":
-        torch.cuda.set_device(device)  # streams and graphs belong to the current device
-    if args.cudagraphs:
-        with explain("--cudagraphs needs a CUDA GPU", "Add --device cuda."):
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # streams and graphs belong to the current device
+        if args.cudagraphs:
             torch.cuda.Stream(device)
     if args.compile and not shutil.which(os.getenv("CXX", "g++")):
         raise UserError("--compile needs a C++ compiler. Install g++ and Python's headers, or set CXX.")
@@ -784,265 +970,6 @@ def unseeded(method: Callable, *inputs: object, **options: object) -> Any:
     return out
 
 
-class Run(contextlib.ExitStack):
-    """The run's folder, its progress line, its evaluations, and wandb under --track."""
-
-    step = 0  # env steps that the weights have seen
-    updates = 0  # for the training loop to count
-    signal = 0  # the number of one that has asked the run to stop
-    unwritten = b""  # rows that wait for disk space
-    wandb: Any = None
-
-    def start(self, args: Args, env: Any, **parts: Any) -> None:
-        """Every ten minutes, and however the `with` block ends, it saves `parts`: all that has a state_dict()."""
-        self.args = args
-        self.env = env
-        self.agent = parts["agent"]
-        # The agent's own state_dict() leaves out what is no nn.Module, such as torch.optim's optimizers.
-        self.parts = parts | {name: x for name, x in vars(self.agent).items() if hasattr(x, "state_dict")}
-        self.began = time.time()
-        self.episodes: list[dict] = []  # the rows of the last 100
-        self.kept: dict = {}  # numbers and tensors of yours that a resume should find again
-        require_owned(self.agent)
-        if args.onednn:
-            use_onednn(self)
-
-        label = args.exp_name or FILE.stem
-        self.config = json.loads(json.dumps(vars(args) | env.spaces | {"exp_name": label, "format": 3}, default=str))
-        name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{label}__{args.seed}__{self.began}")
-        self.dir = self.agent.run_dir = Path(args.run_dir or f"runs/{name}")
-        with explain(f"Can't use {self.dir}", "Is another run using it, or is the disk full?"):
-            self.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
-            self.file = self.enter_context((self.dir / "metrics.jsonl").open("a+b", buffering=0))
-        if (self.dir / "config.json").exists():
-            self.restore()
-        elif args.init_from:
-            self.init_from(Path(args.init_from))
-        self.seed = seed_all(args.seed, self.step)  # for the envs
-        self.last = (self.step, time.time())  # of the last progress line
-        say(f"{self.dir}: from step {self.step}")
-        if self.step >= args.total_timesteps:
-            return  # a finished run stays as it is
-
-        if args.track:
-            self.track(label, name)
-        self.checkpoint()  # before config.json, so that every folder with one can be resumed
-        script = self.dir / "script.py"
-        if script.exists() and script.read_bytes() != SOURCE:
-            script.replace(self.dir / f"script-until-{self.step}.py")
-        write_whole(script, Path.write_bytes, SOURCE)
-        self.config["modules"] = checksums() | self.config.get("modules", {})  # an edit stays on record
-        write_whole(self.dir / "config.json", Path.write_text, json.dumps(self.config, indent=1))
-        if self.wandb:
-            self.wandb.save(script, self.dir, glob=False)
-        for number in signal.valid_signals() & {1, 2, 15}:  # SIGHUP, SIGINT and SIGTERM
-            with contextlib.suppress(ValueError):  # only the main thread may handle one
-                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    self.callback(signal.signal, number, signal.signal(number, self.stop))
-        self.callback(self.checkpoint)
-        self.push(lambda error, *_: None if error else self.evaluate())
-
-    def stop(self, number: int, _frame: object) -> None:
-        """The first signal lets the step finish."""
-        if self.signal:
-            sys.exit(128 + number)
-        self.signal = number
-
-    def track(self, label: str, name: str) -> None:
-        """Join the caller's wandb run, or start one in a group with this setting's other seeds."""
-        import wandb
-
-        self.wandb = wandb.run
-        if not self.wandb:
-            setting = zlib.crc32(repr(self.config | {"seed": 0, "run_dir": "", "resume": False}).encode() + SOURCE)
-            project = self.args.wandb_project_name or os.getenv("WANDB_PROJECT", "briskrl")
-            group = os.getenv("WANDB_RUN_GROUP", f"{self.args.env_id}__{label}__{setting:x}")
-            project, group, name = self.config.get("wandb_run", (project, group, os.getenv("WANDB_NAME", name)))
-            with explain("wandb can't start", "Run wandb login, or set WANDB_MODE=offline."):
-                self.wandb = wandb.init(
-                    project=project,
-                    entity=self.args.wandb_entity,
-                    group=group,
-                    name=name,
-                    id=self.config.get("wandb_id"),
-                    resume="allow",
-                    dir=self.dir,
-                )
-            self.push(lambda _, error, __: self.wandb.finish(int(error is not None)))
-        self.config.update(wandb_id=self.wandb.id, wandb_run=[self.wandb.project, self.wandb.group, self.wandb.name])
-        self.wandb.config.update(self.config, allow_val_change=True)
-        self.wandb.define_metric("*", step_metric="global_step")  # wandb's own step can't go back after a resume
-
-    def write(self, step: int, row: dict) -> None:
-        """Add one row to metrics.jsonl. A tensor becomes a number, or a list."""
-        row = {"global_step": step, "charts/wall_time": time.time() - self.began} | row
-        line = json.dumps(row, default=lambda x: x.squeeze().tolist())
-        self.unwritten += f"{line}\n".encode()
-        with contextlib.suppress(OSError):
-            self.unwritten = self.unwritten[self.file.write(self.unwritten) :]
-        if self.wandb:
-            self.wandb.log(json.loads(line))
-
-    def log_episode(self, step: int, row: dict | None) -> None:
-        if row:
-            self.episodes = [*self.episodes[-99:], row]
-            self.write(step, row | success_rate(self.episodes, "charts"))
-
-    def record(self, step: int, stats: dict) -> None:
-        """Do whatever is due, now that the weights have seen `step` env steps."""
-        args = self.args
-        taken = step - self.step
-        self.step = step
-        last = step >= args.total_timesteps
-        if last or (args.log_every and step % args.log_every < taken):
-            self.report(stats)
-        if args.eval_every and step % args.eval_every < taken and not last:
-            self.evaluate()
-        try:
-            if args.save_every and step % args.save_every < taken:
-                self.save(f"snapshots/{step}.pt")
-            if time.time() > self.saved_at + 600:
-                self.checkpoint()
-        except UserError as error:
-            say(f"Training goes on, and will try again. {error}")
-        if self.signal:
-            sys.exit(128 + self.signal)
-
-    def report(self, stats: dict) -> None:
-        if not all(torch.as_tensor(x).isfinite().all() for name, x in stats.items() if "loss" in name):
-            raise UserError(f"The loss is NaN or infinite by step {self.step}. Lower the learning rate.")
-        last_step, last_time = self.last
-        sps = (self.step - last_step) / (time.time() - last_time)
-        self.last = (self.step, time.time())
-        self.write(self.step, stats | {"charts/SPS": sps})
-        recent = np.mean([row["charts/episodic_return"] for row in self.episodes[-20:]] or math.nan)
-        self.agent.recent_return = recent
-        left = max(self.args.total_timesteps - self.step, 0) / sps
-        say(f"step {self.step}  {sps:.0f} steps/s  return {recent:.1f}  {left:.0f} s left")
-
-    def evaluate(self) -> None:
-        """Greedy episodes, which leave the agent and the generators as they were."""
-        if not self.args.eval_episodes:
-            return
-        kind = torch.device(self.args.device).type
-        forked = torch.random.fork_rng([] if kind == "cpu" else [self.args.device], device_type=kind)
-        with contextlib.ExitStack() as stack, forked, torch.no_grad():
-            stack.callback(random.setstate, random.getstate())
-            stack.callback(np.random.set_state, np.random.get_state())
-            for module in self.agent.modules():
-                stack.callback(setattr, module, "training", module.training)
-            seed_all(0)
-            rows = list(play(self.agent.eval(), self.args, self.env))
-        returns = [row["charts/episodic_return"] for row in rows]
-        for value in returns[: self.args.eval_episodes]:
-            self.write(self.step, {"eval/episodic_return": value})
-        summary = {"eval/return_mean": np.mean(returns), "eval/return_std": np.std(returns)}
-        for key in {key for row in rows for key in row if key.startswith("info/")}:
-            summary[f"eval/{key}"] = np.mean([row[key] for row in rows if key in row])
-        self.write(self.step, summary | success_rate(rows, "eval"))
-        say(f"step {self.step}: greedy return {np.mean(returns):.1f}")
-
-    def save(self, name: str, without: str = "replay") -> None:
-        if any(p.isnan().any() for p in self.agent.parameters()):
-            raise UserError(f"The weights are NaN by step {self.step}. Lower the learning rate.")
-        state = {key: part.state_dict() for key, part in self.parts.items() if key != without}
-        state["global_step"] = self.step
-        state["run"] = self.updates, self.kept, time.time() - self.began, self.file.tell()
-        write_whole(self.dir / name, lambda path, state: torch.save(state, path), state)
-
-    def checkpoint(self) -> None:
-        self.saved_at = time.time()
-        self.save("checkpoint.pt", without="")
-        self.save("weights.pt")
-
-    def restore(self) -> None:
-        saved = read_config(self.dir)
-        if not self.args.resume:
-            raise UserError(f"{self.dir} already holds a run. Add --resume, or choose another --run-dir.")
-        if saved.get("format") != 3:
-            command = "python {0}/script.py --run-dir {0} --resume".format(shlex.quote(str(self.dir)))
-            raise UserError(f"An earlier script wrote this run. Use `{command}`, or `briskrl convert`.")
-        for name, value in saved.items():
-            if name not in PER_LAUNCH and not re.fullmatch(MAY_CHANGE, name) and value != self.config.get(name):
-                raise UserError(f"This run has {name} = {value}. Keep that, or start anew with --init-from.")
-        self.config = saved | self.config
-        with explain(f"Can't restore {self.dir}/checkpoint.pt", "Use the folder's script.py, or --init-from."):
-            state = torch.load(self.dir / "checkpoint.pt", "cpu")
-            for name, part in self.parts.items():
-                part.load_state_dict(state[name])
-        self.step = state["global_step"]
-        self.updates, self.kept, seconds, logged = state["run"]
-        self.began -= seconds
-        self.file.seek(logged)
-        if late := self.file.read():  # rows from after the checkpoint, which will be redone
-            write_whole(self.dir / f"metrics-dropped-{time.time_ns()}.jsonl", Path.write_bytes, late)
-            self.file.truncate(self.file.seek(logged))
-
-    def init_from(self, folder: Path) -> None:
-        """Take a run's weights and normalisers, and none of its optimizers."""
-        saved = read_config(folder)
-        for name in saved.keys() & {"observation_space", "norm_obs", "rescale_actions", "actor_obs", "critic_obs"}:
-            if len({re.sub(r"Box\([^(]*", "", str(x.get(name))) for x in (saved, self.config)}) > 1:  # bounds may move
-                raise UserError(f"The weights in {folder} need {name} = {saved[name]}. Keep that.")
-        with explain(f"Can't start from {folder}", "Give a run of the same networks, or `briskrl convert` it."):
-            state = torch.load(folder / "weights.pt", "cpu")
-            fresh = {name: x for name, x in self.agent.state_dict().items() if "optimizer." in name}
-            self.agent.load_state_dict(state["agent"] | fresh)
-            for name in self.parts.keys() & {"obs_norm", "return_norm"}:
-                self.parts[name].load_state_dict(state[name])
-
-
-def success_rate(rows: list[dict], prefix: str) -> dict:
-    """Nothing, unless some episode has said if it succeeded. One that doesn't say has failed."""
-    said = [row["info/is_success"] for row in rows if "info/is_success" in row]
-    return {f"{prefix}/success_rate": sum(said) / len(rows)} if said else {}
-
-
-def require_owned(agent: nn.Module) -> None:
-    """Layers in a plain list or dict are neither trained nor saved."""
-    owned = {*agent.modules(), *agent.parameters()}
-    for x in torch.utils._pytree.tree_leaves([vars(module) for module in agent.modules()]):
-        if isinstance(x, nn.Module | nn.Parameter) and x not in owned:
-            raise UserError(f"A {type(x).__name__} is in a plain list or dict. Use nn.ModuleList or nn.ParameterList.")
-
-
-def checksums() -> dict:
-    """Of each imported module that isn't installed, so that opening the run can notice an edit."""
-    files = {name: str(getattr(module, "__file__", "")) for name, module in sys.modules.copy().items()}
-    return {
-        name: zlib.crc32(Path(file).read_bytes())
-        for name, file in files.items()
-        if not re.search(r"-packages|/python3\.", file) and os.path.isfile(file)
-    }
-
-
-def read_config(folder: Path) -> dict:
-    with explain(f"Can't read {folder}/config.json", "Give a run's folder."):
-        return json.loads((folder / "config.json").read_bytes())
-
-
-def write_whole(path: Path, write: Callable, content: object) -> None:
-    """The file appears whole, or stays as it was."""
-    partial = path.with_suffix(".partial")
-    try:
-        with explain(f"Can't write {path}", "Free some disk space."):
-            path.parent.mkdir(exist_ok=True)
-            write(partial, content)
-            partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def say(text: str) -> None:
-    """print, for a run that a full disk shouldn't end."""
-    with contextlib.suppress(OSError):
-        try:
-            print(text, flush=True)
-        except BrokenPipeError:
-            sys.stdout = None  # or Python would try again as it exits
-            raise UserError("Stopped, as nothing reads the output any more.") from None
-
-
 class UserError(SystemExit, Exception):
     """A cause and its mend. `except Exception` catches it, and uncaught it is just that one line."""
 
@@ -1052,15 +979,22 @@ def explain(problem: str, mend: str) -> Iterator:
     """Turn any error in the block into a UserError."""
     try:
         yield
+    except UserError:
+        raise
     except Exception as error:
-        raise UserError(f"{problem} ({' '.join(str(error).split())[:300]}). {mend}") from error
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        where = "" if "-packages" in frame.filename else f": {type(error).__name__} at {frame.filename}:{frame.lineno}"
+        raise UserError(f"{problem} ({' '.join(str(error).split())[:300]}{where}). {mend}") from error
 
 
 def settle(args: Args, **defaults: bool) -> None:
     """Fill in the speed switches that weren't named, and check the flags that every script has."""
-    wide = max(args.hidden_sizes, default=0) >= 256  # oneDNN's calls cost more, so small matmuls lose
-    shared = {"onednn": wide and has_onednn(args), "fuse_thin": True, "transposed": args.device == "cpu"}
-    for name, on in (shared | defaults).items():
+    cpu = torch.cpu.get_capabilities()
+    amd = args.device == "cpu" and "AMD" in str(cpu) and bool(cpu.get("avx512_bf16"))
+    wide = max(args.hidden_sizes, default=0) >= 256 or "vector" in TOOLS["algorithm"]  # small matmuls lose in oneDNN
+    defaults.update(onednn=amd and wide)
+    defaults.update(cudagraphs=args.compile and "cuda" in args.device, fuse_thin=True, transposed=args.device == "cpu")
+    for name, on in defaults.items():
         if getattr(args, name) is None:
             setattr(args, name, on and not args.baseline)
     require(args, 0, 1e15, "seed log_every save_every eval_every eval_episodes")
@@ -1080,12 +1014,6 @@ def require(args: Args, low: float, high: float, names: str) -> None:
                 raise UserError(f"--{name.replace('_', '-')} is {value}. Choose a value from {low} to {high:.10g}.")
 
 
-def whole_number(word: str) -> int:
-    if not float(word).is_integer():
-        raise ValueError(f"{word} isn't a whole number")
-    return int(float(word))
-
-
 def parse_args(argv: list[str]) -> Args:
     """tyro's parser, taught 1e6, JSON, and what wandb's sweeps write. A resumed run's flags are the defaults."""
     readers: dict = {int: whole_number, dict: json.loads}
@@ -1094,9 +1022,8 @@ def parse_args(argv: list[str]) -> Args:
     @registry.primitive_rule
     def rule(info: Any) -> Any:
         if read := readers.get(info.type):
-            return tyro.constructors.PrimitiveConstructorSpec(
-                1, info.type.__name__.upper(), lambda words: read(*words), lambda _: True, lambda x: [str(x)]
-            )
+            spec = tyro.constructors.PrimitiveConstructorSpec
+            return spec(1, info.type.__name__.upper(), lambda words: read(*words), lambda _: True, lambda x: [str(x)])
 
     def parse(words: list[str]) -> Args:
         words = [new for word in words for new in respell(word)]
@@ -1106,17 +1033,24 @@ def parse_args(argv: list[str]) -> Args:
     if not args.resume or not Path(f"{args.run_dir}/config.json").exists():
         return args
     saved = read_config(Path(f"{args.run_dir}"))
-    kept = {name: x for name, x in saved.items() if name in vars(args) and name not in PER_LAUNCH and x is not None}
-    return parse([f"--{name}={json.dumps(x) if isinstance(x, dict) else x}" for name, x in kept.items()] + argv)
+    names = [name for name, x in vars(args).items() if name not in PER_LAUNCH and saved.get(name) not in (None, str(x))]
+    kept = [f"--{name}={json.dumps(saved[name]) if type(saved[name]) is dict else saved[name]}" for name in names]
+    return parse(kept + argv)
+
+
+def whole_number(word: str) -> int:
+    if not float(word).is_integer():
+        raise ValueError(f"{word} isn't a whole number")
+    return int(float(word))
 
 
 def respell(word: str) -> list[str]:
     """--flag=False as --no-flag, and --flag=[64, 64] as --flag 64 64."""
-    name, _, value = word.removeprefix("--").partition("=")
+    name, _, value = word[2:].partition("=")
     kind = str(Args.__annotations__.get(name.replace("-", "_")))
     if "bool" in kind and value.lower() in ("true", "false"):
         return [f"--{name}" if value.lower() == "true" else f"--no-{name}"]
-    if "tuple" in kind and value.startswith("["):
+    if re.match("tuple|list", kind) and value.startswith("["):
         return [f"--{name}", *re.findall(r"[^][', ]+", value)]
     return [word]
 

@@ -19,9 +19,9 @@ ALL = f"{SINGLE} {VECTOR}"
 RUN = "the run"
 RUN_LINE = "# -------- Below is the run:"  # from here to the end, all the scripts are the same text
 SHARED = [  # top-level definitions, and the scripts in which they are the same text
-    ("Optimizer speed_up one_graph mend_dynamo refusing_hooks inductor", ALL),
-    ("at_fixed_addresses CudaGraph has_onednn use_onednn", ALL),
-    ("on_arrays", SINGLE),
+    ("speed_up one_graph refuse_host_work inductor CudaGraph Optimizer use_onednn", ALL),
+    ("on_arrays", "sac td3 dqn"),
+    ("on_arrays", "ppo dqn_atari ppo_atari ppo_lstm"),
     ("Episodes finite", "sac td3 dqn ppo ppo_lstm"),
     ("Episodes finite Encoder make_frames Serve AtariRules", "dqn_atari ppo_atari"),
     ("play", "sac td3 dqn dqn_atari"),
@@ -29,14 +29,14 @@ SHARED = [  # top-level definitions, and the scripts in which they are the same 
     ("scaled", "sac td3 ppo ppo_atari ppo_lstm"),
     ("from_zero", "dqn dqn_atari ppo ppo_atari ppo_lstm"),
     ("polyak", "sac td3 dqn dqn_atari sac_vector"),
-    ("Replay", "sac td3 dqn"),
+    ("Replay", "sac td3"),
     ("make_env", "sac td3"),
-    ("mlp Critics trained_by is_plain_mlp batched_forward", "sac td3 sac_vector"),
+    ("mlp Critics is_plain_mlp batched_forward", "sac td3 sac_vector"),
     ("Actor", "sac sac_vector"),
     ("action_units Normalizer gae", "ppo ppo_atari ppo_lstm"),
     ("linear learn annealed_rate", "ppo ppo_atari ppo_lstm ppo_vector"),
     ("make_env Normalizer in_a_graph whole_step Envs as_tensor entries actor_width open_envs prepare_workers", VECTOR),
-    ("start play refuse_wrapper", VECTOR),
+    ("at_fixed_addresses start play refuse_wrapper", VECTOR),
 ]
 
 

@@ -101,6 +101,8 @@ def fake_cuda() -> Iterator[None]:
     fakes: dict[str, Any] = {"CUDAGraph": Graph, "graph": capture, "stream": contextlib.nullcontext}
     with (
         mock.patch.multiple(torch.cuda, Stream=lambda *_: stream, current_stream=lambda: stream, **fakes),
+        mock.patch("torch.cuda.set_device"),
+        mock.patch("torch._C._cuda_clearCublasWorkspaces", create=True),
         mock.patch("torch._inductor.compile", lambda graph, *_: graph),
     ):
         yield
