@@ -892,10 +892,8 @@ def set_up(args: Args) -> None:
     """Check that this machine can do the run, and tune the process for it."""
     with explain(f"Can't use --device {args.device}", "Use --device cpu. --cudagraphs needs --device cuda."):
         device = torch.zeros(1, device=args.device).device
-        if device.type == "cuda":
+        if device.type == "cuda" or args.cudagraphs:
             torch.cuda.set_device(device)  # streams and graphs belong to the current device
-        if args.cudagraphs:
-            torch.cuda.Stream(device)
     if args.compile and not shutil.which(os.getenv("CXX", "g++")):
         raise UserError("--compile needs a C++ compiler. Install g++ and Python's headers, or set CXX.")
     if args.compile or args.cudagraphs:
@@ -971,7 +969,7 @@ def require(args: Args, low: float, high: float, names: str) -> None:
 
 def parse_args(argv: list[str]) -> Args:
     """tyro's parser, taught 1e6, JSON, and what wandb's sweeps write. A resumed run's flags are the defaults."""
-    readers: dict = {int: whole_number, dict: json.loads}
+    readers: dict = {int: lambda word: int(f"{float(word):.17g}"), dict: json.loads}  # 1e6 is whole, and 1.5 isn't
     registry = tyro.constructors.ConstructorRegistry()
 
     @registry.primitive_rule
@@ -991,12 +989,6 @@ def parse_args(argv: list[str]) -> Args:
     names = [name for name, x in vars(args).items() if name not in PER_LAUNCH and saved.get(name) not in (None, str(x))]
     kept = [f"--{name}={json.dumps(saved[name]) if type(saved[name]) is dict else saved[name]}" for name in names]
     return parse(kept + argv)
-
-
-def whole_number(word: str) -> int:
-    if not float(word).is_integer():
-        raise ValueError(f"{word} isn't a whole number")
-    return int(float(word))
 
 
 def respell(word: str) -> list[str]:
