@@ -301,7 +301,6 @@ class Rollout:
         self.action = np.empty(shape + envs[0].action_space.shape, np.float32)
         self.log_prob, self.value = torch.empty(2, *shape, device=args.device)
 
-    @torch.no_grad()
     def play(self, step: int, run: "Run") -> None:
         """Fill the rollout, from env step `step` on."""
         noises = self.agent.noise(self.args.num_steps, self.args.num_envs).numpy(force=True)  # [T, N, A]
@@ -311,7 +310,7 @@ class Rollout:
             self.obs[t] = obs = scale(self.latest, learn=True)
             self.action[t] = action = self.policy(obs, noise)
             if not self.args.batched_values:
-                self.log_prob[t], self.value[t], _ = self.agent.score(self.to_device(obs), self.to_device(action))
+                self.log_prob[t], self.value[t], _ = self.score(obs, action)
 
             for i, env in enumerate(self.envs):
                 step += 1
@@ -327,6 +326,10 @@ class Rollout:
                 self.latest[i] = next_obs
         table = np.array(outcomes, float).reshape(len(noises), -1, 4)
         self.reward, self.running_return, self.terminated, self.truncated = np.moveaxis(table, -1, 0)
+
+    @torch.no_grad()  # not around `play`, as an env may call backward()
+    def score(self, obs: np.ndarray, action: np.ndarray) -> tuple[Tensor, ...]:
+        return self.agent.score(self.to_device(obs), self.to_device(action))
 
     @torch.no_grad()
     def rows(self) -> list[Tensor]:

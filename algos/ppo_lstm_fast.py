@@ -342,7 +342,6 @@ class Rollout:
         self.action = np.empty(shape + envs[0].action_space.shape, np.float32)
         self.log_prob, self.value = torch.empty(2, *shape, device=args.device)
 
-    @torch.no_grad()
     def play(self, step: int, run: "Run") -> None:
         """Fill the rollout, from env step `step` on."""
         noises = self.agent.noise(self.args.num_steps, self.args.num_envs).numpy(force=True)  # [T, N, A]
@@ -355,7 +354,7 @@ class Rollout:
             h = self.after[t, :, 0]
             self.action[t] = action = self.policy(h, noise)
             if not self.args.batched_values:
-                self.log_prob[t], self.value[t], _ = self.agent.score(self.to_device(h), self.to_device(action))
+                self.log_prob[t], self.value[t], _ = self.score(h, action)
 
             for i, env in enumerate(self.envs):
                 step += 1
@@ -372,6 +371,10 @@ class Rollout:
                 self.latest[i] = next_obs
         table = np.array(outcomes, float).reshape(len(noises), -1, 4)
         self.reward, self.running_return, self.terminated, self.truncated = np.moveaxis(table, -1, 0)
+
+    @torch.no_grad()  # not around `play`, as an env may call backward()
+    def score(self, obs: np.ndarray, action: np.ndarray) -> tuple[Tensor, ...]:
+        return self.agent.score(self.to_device(obs), self.to_device(action))
 
     @torch.no_grad()
     def rows(self) -> list[Tensor]:

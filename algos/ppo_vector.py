@@ -295,9 +295,10 @@ class Rollout:
 
     def choose(self) -> Tensor:
         """Sample and store this step's actions."""
-        action = self.agent.explore(self.agent.obs_norm(self.envs.obs))
+        with torch.no_grad():  # not around the env's step, which may call backward()
+            action = self.agent.explore(self.agent.obs_norm(self.envs.obs))
         self.obs[self.t] = self.envs.obs
-        self.action[self.t] = action.to(torch.float32)  # Dynamo skips a function that has no tensor and no `torch`
+        self.action[self.t] = action.float()
         return action
 
     def play_step(self) -> None:
@@ -306,7 +307,6 @@ class Rollout:
         self.outcomes[self.t] = torch.stack(outcome, dim=-1)
         self.t.add_(1)
 
-    @torch.no_grad()
     def play(self) -> None:
         """Fill the rollout, on normalisers that stand still."""
         self.t.zero_()
@@ -318,8 +318,9 @@ class Rollout:
             self.scores[:] = self.score(self.obs, self.action, self.next_obs)
 
     def scores_of(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
-        log_prob, value, _ = self.agent.score(self.agent.obs_norm(obs), action)
-        next_value = self.agent.critic(self.agent.obs_norm(next_obs)).squeeze(-1)
+        with torch.no_grad():
+            log_prob, value, _ = self.agent.score(self.agent.obs_norm(obs), action)
+            next_value = self.agent.critic(self.agent.obs_norm(next_obs)).squeeze(-1)
         return torch.stack([log_prob, value, next_value], dim=-1)
 
     def scaled_reward(self) -> Tensor:
@@ -911,7 +912,7 @@ def play(agent: Agent, args: Args, envs: Envs) -> Iterator[dict]:
         result = envs.running.clone()
         over = envs.flags[0].clone()
         for _ in range(args.eval_max_steps):
-            envs.step(agent.greedy(agent.obs_norm(envs.obs)))
+            envs.step(agent.greedy(agent.obs_norm(envs.obs)).detach())
             result = torch.where(over, result, envs.running)
             over |= envs.flags[0]
             if over.all():

@@ -359,16 +359,16 @@ def train(args: Args) -> Agent:
         obs = envs.obs.clone()
         if at_random:
             return obs, 2 * torch.rand(len(obs), agent.action_dim, device=obs.device) - 1
-        return obs, agent.explore(agent.obs_norm(obs))
+        with torch.no_grad():  # not around the env's step, which may call backward()
+            return obs, agent.explore(agent.obs_norm(obs))
 
     def keep(*fields: Tensor) -> None:
         replay.add(*fields)
         agent.obs_norm.learn(fields[0], real=fields[-1])
 
     def play_step(at_random: bool) -> None:
-        with torch.no_grad():  # in here, since Dynamo skips a function that has no tensor and no `torch`
-            obs, action = act(at_random)
-            store(obs, action, *envs.step(action))
+        obs, action = act(at_random)
+        store(obs, action, *envs.step(torch.detach(action)))  # Dynamo skips a function with no tensor and no `torch`
 
     on_cpu = args.device == "cpu" and not args.cudagraphs  # where these two gain too little to be worth compiling
     act = choose if on_cpu else in_a_graph(choose, args)
@@ -919,7 +919,7 @@ def play(agent: Agent, args: Args, envs: Envs) -> Iterator[dict]:
         result = envs.running.clone()
         over = envs.flags[0].clone()
         for _ in range(args.eval_max_steps):
-            envs.step(agent.greedy(agent.obs_norm(envs.obs)))
+            envs.step(agent.greedy(agent.obs_norm(envs.obs)).detach())
             result = torch.where(over, result, envs.running)
             over |= envs.flags[0]
             if over.all():
