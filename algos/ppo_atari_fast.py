@@ -296,6 +296,7 @@ class Rollout:
         self.args = args
         self.agent = agent
         self.envs = envs
+        self.batched = args.batched_values and not re.search("BatchNorm|Dropout", str(agent))  # which a pass changes
         self.games = games
         self.encode = on_arrays(agent.features, args)
         self.policy = in_numpy(agent.greedy, args)
@@ -318,7 +319,7 @@ class Rollout:
             self.obs[t] = self.latest
             self.features[t] = obs = self.encode(self.latest)
             self.action[t] = action = self.policy(obs, noise)
-            if not self.args.batched_values:
+            if not self.batched:
                 self.log_prob[t], self.value[t], _ = self.score(obs, action)
 
             if self.games:
@@ -346,10 +347,11 @@ class Rollout:
     def rows(self) -> list[Tensor]:
         """The rollout as Agent.update takes it: six fields of T * N rows."""
         agent = self.agent
-        obs = self.to_device(self.obs)
-        action = self.to_device(self.action)
-        if self.args.batched_values:  # SPEED: one big pass, where `play` would make one at each step
-            self.log_prob, self.value, _ = agent.score(self.to_device(self.features), action)
+        if self.batched:  # SPEED: one big pass, where `play` would make one at each step
+            log_prob, value, _ = self.score(np.concatenate(self.features), np.concatenate(self.action))  # [T * N]
+            self.log_prob = log_prob.view_as(self.log_prob)
+            self.value = value.view_as(self.value)
+
         cut = self.truncated > 0
         last_obs = np.vstack([self.final_obs[cut], self.latest])
         last_value = agent.critic(agent.features(self.to_device(last_obs))).squeeze(-1).numpy(force=True)
@@ -362,9 +364,9 @@ class Rollout:
         if self.args.norm_reward:
             agent.return_norm.scale(self.running_return.reshape(-1, 1), learn=True)
             reward = (reward / agent.return_norm.std()).clip(-10, 10)
-        advantage = self.to_device(gae(self, reward, value, next_value, self.args))
-        fields = [obs, action, self.log_prob, self.value, advantage, advantage + self.value]
-        return [field.flatten(0, 1) for field in fields]
+        advantage = gae(self, reward, value, next_value, self.args)
+        fields = [self.obs, self.action, self.log_prob, self.value, advantage, advantage + value]
+        return [self.to_device(field).flatten(0, 1) for field in fields]
 
 
 def gae(rollout: Rollout, reward: np.ndarray, value: np.ndarray, next_value: np.ndarray, args: Args) -> np.ndarray:

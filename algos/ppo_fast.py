@@ -290,6 +290,7 @@ class Rollout:
         self.args = args
         self.agent = agent
         self.envs = envs
+        self.batched = args.batched_values and not re.search("BatchNorm|Dropout", str(agent))  # which a pass changes
         self.policy = in_numpy(agent.greedy, args)
         self.to_device = lambda x: torch.as_tensor(x).to(args.device, non_blocking="cuda" in args.device)
         self.latest = np.array([env.reset(seed=seed + i)[0] for i, env in enumerate(envs)])  # raw obs, [N, O]
@@ -309,7 +310,7 @@ class Rollout:
         for t, noise in enumerate(noises):
             self.obs[t] = obs = scale(self.latest, learn=True)
             self.action[t] = action = self.policy(obs, noise)
-            if not self.args.batched_values:
+            if not self.batched:
                 self.log_prob[t], self.value[t], _ = self.score(obs, action)
 
             for i, env in enumerate(self.envs):
@@ -335,10 +336,10 @@ class Rollout:
     def rows(self) -> list[Tensor]:
         """The rollout as Agent.update takes it: six fields of T * N rows."""
         agent = self.agent
-        obs = self.to_device(self.obs)
-        action = self.to_device(self.action)
-        if self.args.batched_values:  # SPEED: one big pass, where `play` would make one at each step
-            self.log_prob, self.value, _ = agent.score(obs, action)
+        if self.batched:  # SPEED: one big pass, where `play` would make one at each step
+            log_prob, value, _ = self.score(np.concatenate(self.obs), np.concatenate(self.action))  # [T * N]
+            self.log_prob = log_prob.view_as(self.log_prob)
+            self.value = value.view_as(self.value)
 
         cut = self.truncated > 0
         last_obs = np.vstack([self.final_obs[cut], agent.obs_norm.scale(self.latest)])
@@ -352,9 +353,9 @@ class Rollout:
         if self.args.norm_reward:
             agent.return_norm.scale(self.running_return.reshape(-1, 1), learn=True)
             reward = (reward / agent.return_norm.std()).clip(-10, 10)
-        advantage = self.to_device(gae(self, reward, value, next_value, self.args))
-        fields = [obs, action, self.log_prob, self.value, advantage, advantage + self.value]
-        return [field.flatten(0, 1) for field in fields]
+        advantage = gae(self, reward, value, next_value, self.args)
+        fields = [self.obs, self.action, self.log_prob, self.value, advantage, advantage + value]
+        return [self.to_device(field).flatten(0, 1) for field in fields]
 
 
 def gae(rollout: Rollout, reward: np.ndarray, value: np.ndarray, next_value: np.ndarray, args: Args) -> np.ndarray:

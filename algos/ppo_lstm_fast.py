@@ -287,13 +287,14 @@ class Agent(nn.Module):
     def update(self, data: list[Tensor], index: Tensor) -> dict[str, Tensor]:
         """One gradient step on these sequences of a rollout. --compile makes all of it one graph."""
         args = self.args
-        obs, goes_on, state, action, old_log_prob, old_value, advantage, returns = [field[index] for field in data]
-        log_prob, value, entropy = self.score(self.memory.unroll(obs, goes_on, state[:, 0]), action)
+        obs, goes_on, state, *rest = [field[index] for field in data]  # [S, L, ...]
+        action, old_log_prob, old_value, advantage, returns = [field.flatten(0, 1) for field in rest]  # [B, ...]
+        log_prob, value, entropy = self.score(self.memory.unroll(obs, goes_on, state[:, 0]).flatten(0, 1), action)
         if args.norm_adv:
             advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
 
         # The policy gains nothing from moving an action's probability past the clip range.
-        log_ratio = log_prob - old_log_prob  # [S, L]
+        log_ratio = log_prob - old_log_prob  # [B]
         ratio = log_ratio.exp()
         clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
         policy_loss = -torch.min(ratio * advantage, clipped_ratio * advantage).mean()
@@ -328,6 +329,7 @@ class Rollout:
         self.args = args
         self.agent = agent
         self.envs = envs
+        self.batched = args.batched_values and not re.search("BatchNorm|Dropout", str(agent))  # which a pass changes
         self.policy = in_numpy(agent.greedy, args)
         self.remember = on_arrays(agent.memory.step, args)
         self.to_device = lambda x: torch.as_tensor(x).to(args.device, non_blocking="cuda" in args.device)
@@ -353,7 +355,7 @@ class Rollout:
             self.after[t] = self.state[:] = self.remember(obs, self.before[t])
             h = self.after[t, :, 0]
             self.action[t] = action = self.policy(h, noise)
-            if not self.args.batched_values:
+            if not self.batched:
                 self.log_prob[t], self.value[t], _ = self.score(h, action)
 
             for i, env in enumerate(self.envs):
@@ -380,10 +382,11 @@ class Rollout:
     def rows(self) -> list[Tensor]:
         """The rollout as Agent.update takes it: eight fields of S sequences."""
         agent = self.agent
-        obs = self.to_device(self.obs)
-        action = self.to_device(self.action)
-        if self.args.batched_values:  # SPEED: one big pass, where `play` would make one at each step
-            self.log_prob, self.value, _ = agent.score(self.to_device(self.after[:, :, 0]), action)
+        if self.batched:  # SPEED: one big pass, where `play` would make one at each step
+            log_prob, value, _ = self.score(np.concatenate(self.after[:, :, 0]), np.concatenate(self.action))  # [T * N]
+            self.log_prob = log_prob.view_as(self.log_prob)
+            self.value = value.view_as(self.value)
+
         cut = self.truncated > 0
         last_obs = np.vstack([self.final_obs[cut], agent.obs_norm.scale(self.latest)])
         last_state = np.vstack([self.after[cut], self.state])
@@ -398,11 +401,10 @@ class Rollout:
         if self.args.norm_reward:
             agent.return_norm.scale(self.running_return.reshape(-1, 1), learn=True)
             reward = (reward / agent.return_norm.std()).clip(-10, 10)
-        advantage = self.to_device(gae(self, reward, value, next_value, self.args))
-        goes_on = self.to_device((1 - self.terminated) * (1 - self.truncated)).float()
-        state = self.to_device(self.before)
-        fields = [obs, goes_on, state, action, self.log_prob, self.value, advantage, advantage + self.value]
-        return [field.transpose(0, 1).reshape(-1, self.args.seq_len, *field.shape[2:]) for field in fields]
+        advantage = gae(self, reward, value, next_value, self.args)
+        goes_on = np.float32((1 - self.terminated) * (1 - self.truncated))
+        fields = [self.obs, goes_on, self.before, self.action, self.log_prob, self.value, advantage, advantage + value]
+        return [self.to_device(x).transpose(0, 1).reshape(-1, self.args.seq_len, *x.shape[2:]) for x in fields]
 
 
 def gae(rollout: Rollout, reward: np.ndarray, value: np.ndarray, next_value: np.ndarray, args: Args) -> np.ndarray:

@@ -278,6 +278,7 @@ class Rollout:
         self.args = args
         self.agent = agent
         self.envs = envs
+        self.batched = args.batched_values and not re.search("BatchNorm|Dropout", str(agent))  # which a pass changes
         self.act = in_a_graph(self.choose, args)
         self.step = whole_step(self.play_step, args)
         self.score = at_fixed_addresses(speed_up(self.scores_of, args), args)
@@ -312,10 +313,11 @@ class Rollout:
         self.t.zero_()
         for t in range(self.args.num_steps):
             self.step()
-            if not self.args.batched_values:
+            if not self.batched:
                 self.scores[t] = self.score(self.obs[t], self.action[t], self.next_obs[t])
-        if self.args.batched_values:  # SPEED: one big pass, in place of one at each step
-            self.scores[:] = self.score(self.obs, self.action, self.next_obs)
+        if self.batched:  # SPEED: one big pass, in place of one at each step
+            rows = [field.flatten(0, 1) for field in (self.obs, self.action, self.next_obs)]
+            self.scores[:] = self.score(*rows).view_as(self.scores)
 
     def scores_of(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
         with torch.no_grad():
