@@ -924,8 +924,10 @@ class Episodes(gym.Wrapper):
 
 def finite(obs: Any, reward: float = 0) -> np.ndarray:
     obs = np.array(obs)  # a copy, as some envs reuse their array
+    if obs.dtype != np.uint8:
+        raise UserError(f"A frame is {obs.dtype}, and would be stored as uint8. Scale it in Encoder instead.")
     if not math.isfinite(reward):
-        raise UserError("A reward or observation is NaN or infinite. Fix the env, or lower the learning rate.")
+        raise UserError("A reward is NaN or infinite. Fix the env, or lower the learning rate.")
     return obs
 
 

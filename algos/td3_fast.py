@@ -561,10 +561,10 @@ class Episodes(gym.Wrapper):
     def __init__(self, env: Any) -> None:
         if env.has_wrapper_attr("obs_rms"):
             raise UserError("NormalizeObservation's statistics would be lost. Use PPO's --norm-obs, or the recipe.")
-        with explain("Observations need a fixed size", "Add a TransformObservation to make_env."):
-            if env.observation_space.shape != (gym.spaces.flatdim(env.observation_space),):
-                env = gym.wrappers.FlattenObservation(env)
         super().__init__(env)
+        self.space = env.observation_space
+        with explain("Observations need a fixed size", "Add a TransformObservation to make_env."):
+            self.observation_space = gym.spaces.Box(-np.inf, np.inf, [gym.spaces.flatdim(self.space)])
         layer: Any = self  # the lowest wrapper that make_env has put on gym.make's env
         while isinstance(layer.env, gym.Wrapper) and not isinstance(layer.env, gym.wrappers.OrderEnforcing):
             layer = layer.env
@@ -575,12 +575,12 @@ class Episodes(gym.Wrapper):
 
     def reset(self, **options: Any) -> tuple:
         obs, info = unseeded(self.env.reset, **options)
-        return finite(obs), info
+        return finite(flat(self.space, obs)), info
 
     def step(self, action: Any) -> tuple:
         obs, reward, terminated, truncated, info = unseeded(self.env.step, action)
         reward = float(np.asarray(reward).item())  # some envs give an array of one
-        return finite(obs, reward), reward, terminated, truncated, info
+        return finite(flat(self.space, obs), reward), reward, terminated, truncated, info
 
     def row(self, info: dict) -> dict:
         """The episode so far, and each number in its last info."""
@@ -600,8 +600,15 @@ class Episodes(gym.Wrapper):
         return obs, None if game_goes_on else row
 
 
-def finite(obs: Any, reward: float = 0) -> np.ndarray:
-    obs = np.array(obs, np.float32)  # a copy, as some envs reuse their array
+def flat(space: Any, x: Any) -> np.ndarray:
+    """A copy, as some envs reuse their array. gym's flatten would round a wrapper's fractions to a Box's own type."""
+    if isinstance(space, (gym.spaces.Dict, gym.spaces.Tuple)):
+        parts = enumerate(space) if isinstance(space, gym.spaces.Tuple) else space.items()
+        return np.concatenate([flat(part, x[key]) for key, part in parts])
+    return np.array(x if isinstance(space, gym.spaces.Box) else gym.spaces.flatten(space, x), np.float32).ravel()
+
+
+def finite(obs: np.ndarray, reward: float = 0) -> np.ndarray:
     if not math.isfinite(sum(obs.tolist(), reward)):
         raise UserError("A reward or observation is NaN or infinite. Fix the env, or lower the learning rate.")
     return obs

@@ -22,7 +22,7 @@ SHARED = [  # top-level definitions, and the scripts in which they are the same 
     ("speed_up one_graph refuse_host_work inductor CudaGraph Optimizer use_onednn", ALL),
     ("on_arrays", "sac td3 dqn"),
     ("on_arrays", "ppo dqn_atari ppo_atari ppo_lstm"),
-    ("Episodes finite", "sac td3 dqn ppo ppo_lstm"),
+    ("Episodes flat finite", "sac td3 dqn ppo ppo_lstm"),
     ("Episodes finite Encoder make_frames Serve AtariRules", "dqn_atari ppo_atari"),
     ("play", "sac td3 dqn dqn_atari"),
     ("in_numpy Array MLP as_numpy", "dqn ppo ppo_atari ppo_lstm"),
