@@ -325,7 +325,7 @@ class Agent(nn.Module):
 class Rollout:
     """T steps of each of N envs, as arrays [T, N, ...]."""
 
-    def __init__(self, args: Args, agent: Agent, envs: list, seed: int) -> None:
+    def __init__(self, args: Args, agent: Agent, envs: list) -> None:
         self.args = args
         self.agent = agent
         self.envs = envs
@@ -333,7 +333,7 @@ class Rollout:
         self.policy = in_numpy(agent.greedy, args)
         self.remember = on_arrays(agent.memory.step, args)
         self.to_device = lambda x: torch.as_tensor(x).to(args.device, non_blocking="cuda" in args.device)
-        self.latest = np.array([env.reset(seed=seed + i)[0] for i, env in enumerate(envs)])  # raw obs, [N, O]
+        self.latest = np.empty((len(envs), *envs[0].observation_space.shape), np.float32)  # raw obs, [N, O]
         self.running = [0.0] * len(envs)  # each env's discounted return, whose spread scales the rewards
 
         shape = (args.num_steps, args.num_envs)
@@ -445,15 +445,16 @@ def train(args: Args) -> Agent:
     seed_all(args.seed)  # again, as some envs seed too
     agent = Agent(args, envs[0].observation_space, envs[0].action_space).to(args.device)
     update = speed_up(agent.update, args)
+    with explain("The rollout doesn't fit", "Lower --num-steps or --num-envs."):
+        rollout = Rollout(args, agent, envs)
     size = args.num_steps * args.num_envs
     data: list[Tensor] = []  # this and `index` are written in place: a CUDA graph reads tensors where they are
     index = torch.empty(size // args.num_minibatches // args.seq_len, dtype=torch.long, device=args.device)
 
     with Run() as run:
         run.start(args, envs[0], agent=agent)  # under --resume, this restores the agent
-        for env in envs:
-            run.enter_context(env)
-        rollout = Rollout(args, agent, envs, run.seed)
+        for i, env in enumerate(envs):
+            rollout.latest[i], _ = run.enter_context(env).reset(seed=run.seed + i)
         if args.anneal_lr and 0 < run.step < args.total_timesteps:  # a longer run raises it
             print(f"The learning rate goes from {agent.optimizer.lr:.3g} to {annealed_rate(run.step, args):.3g}.")
         for step in range(run.step, args.total_timesteps, size):

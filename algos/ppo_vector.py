@@ -283,9 +283,8 @@ class Rollout:
         self.step = whole_step(self.play_step, args)
         self.score = at_fixed_addresses(speed_up(self.scores_of, args), args)
         zeros = functools.partial(torch.zeros, args.num_steps, args.num_envs, device=args.device)
-        with explain("The rollout doesn't fit", "Lower --num-steps or --num-envs."):
-            self.obs = zeros(agent.obs_dim)  # raw
-            self.next_obs = zeros(agent.obs_dim)
+        self.obs = zeros(agent.obs_dim)  # raw
+        self.next_obs = zeros(agent.obs_dim)
         self.action = zeros(*envs.action_space.shape)
         self.outcomes = zeros(4)
         self.reward, self.terminated, self.truncated, self.real = self.outcomes.unbind(-1)  # a real row is a transition
@@ -380,7 +379,8 @@ def train(args: Args) -> Agent:
     set_up(args)
     envs = open_envs(args)
     agent = Agent(args, envs.observation_space, envs.action_space).to(args.device)
-    rollout = Rollout(args, agent, envs)
+    with explain("The rollout doesn't fit", "Lower --num-steps or --num-envs."):
+        rollout = Rollout(args, agent, envs)
     update = speed_up(agent.update, args)
     size = args.num_steps * args.num_envs
     anneal = args.anneal_lr and not args.desired_kl
