@@ -568,6 +568,9 @@ class Episodes(gym.Wrapper):
             layer = layer.env
         own = layer.env
         self.spaces = {"observation_space": str(own.observation_space), "action_space": str(own.action_space)}
+        if env.has_wrapper_attr("load_state_dict"):  # as for a curriculum: the run then saves it
+            self.state_dict = env.get_wrapper_attr("state_dict")
+            self.load_state_dict = env.get_wrapper_attr("load_state_dict")
         if "RecordEpisodeStatistics" not in str(env):
             layer.env = gym.wrappers.RecordEpisodeStatistics(own, stats_key="own")
 
@@ -645,9 +648,10 @@ class Run(contextlib.ExitStack):
     evaluated = False  # whether a finished run has had its last evaluation
     wandb: Any = None
 
-    def start(self, args: Args, env: Any, **parts: Any) -> None:
+    def start(self, args: Args, *envs: Any, **parts: Any) -> None:
         """About once a minute, on a signal and at the end, it saves `parts`: anything with a state_dict()."""
-        self.args, self.env, self.given, self.agent = args, env, parts, parts["agent"]
+        self.args, self.env, self.agent = args, envs[0], parts["agent"]
+        self.given = parts | {f"envs{i or ''}": env for i, env in enumerate(envs) if hasattr(env, "state_dict")}
         self.began = time.time()
         self.episodes: list[dict] = []  # the rows of the last 100
         self.kept: dict = {}  # numbers and tensors of yours that a resume should find again
@@ -656,7 +660,7 @@ class Run(contextlib.ExitStack):
         require_owned(self.agent)
         label = args.exp_name or FILE.stem
         about = {"exp_name": label, "format": 3, "versions": {x.__name__: x.__version__ for x in (torch, gym, np)}}
-        self.config = json.loads(json.dumps(vars(args) | env.spaces | about, default=str))
+        self.config = json.loads(json.dumps(vars(args) | self.env.spaces | about, default=str))
         name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{label}__{args.seed}__{self.began}")
         self.dir = self.agent.run_dir = Path(args.run_dir or f"runs/{name}")
         if any(self.dir.glob("*.pt")) and not (self.dir / "metrics.jsonl").exists():
@@ -829,7 +833,8 @@ class Run(contextlib.ExitStack):
             assert not zipfile.ZipFile(path).testzip(), "it is damaged"  # which torch.load wouldn't notice
             state = torch.load(path, "cpu", mmap=True)
             for name, part in self.parts().items():
-                part.load_state_dict(state[name])
+                if name in state or not name.startswith("envs"):  # an env may have gained its state_dict() since
+                    part.load_state_dict(state[name])
         self.step = state["global_step"]
         self.updates, self.kept, seconds, logged = state["run"]
         self.began -= seconds
