@@ -1021,6 +1021,8 @@ class Run(contextlib.ExitStack):
         for name, value in saved.items():
             if value != self.config.get(name, value) and name not in PER_LAUNCH and not re.fullmatch(MAY_CHANGE, name):
                 raise UserError(f"This run has {name} = {value}. Keep that, or start anew with --init-from.")
+        for name in {name for name, x in checksums().items() if saved.get("modules", {}).get(name, x) != x}:
+            print(f"{sys.modules[name].__file__} has changed since this run began, and the run now mixes both.")
         self.config = saved | self.config
         path = self.dir / "checkpoint.pt"
         with explain(f"Can't restore {path}", "Use the folder's script.py, or --init-from."):
@@ -1071,7 +1073,7 @@ def require_owned(agent: nn.Module) -> None:
 def checksums() -> dict:
     """Of each imported module that isn't installed, so that opening the run can notice an edit."""
     files = {name: Path(str(getattr(module, "__file__", ""))) for name, module in sys.modules.copy().items()}
-    own = {name: file for name, file in files.items() if not re.search(r"-packages|/python3\.", str(file))}
+    own = {name: file for name, file in files.items() if not re.search(r"-packages|/python3\.|^__", f"{name} {file}")}
     return {name: zlib.crc32(file.read_bytes()) for name, file in own.items() if file.is_file()}
 
 
