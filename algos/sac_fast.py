@@ -683,7 +683,7 @@ class Run(contextlib.ExitStack):
         self.began = time.time()
         self.episodes: list[dict] = []  # the rows of the last 100
         self.kept: dict = {}  # numbers and tensors of yours that a resume should find again
-        self.agent.recent_return = math.nan
+        self.callback(lambda: setattr(self.agent, "recent_return", self.recent_return()))
         self.callback(lambda: self.signal and sys.exit(128 + self.signal))  # whatever else the signal has broken
         require_owned(self.agent)
         label = args.exp_name or FILE.stem
@@ -766,8 +766,10 @@ class Run(contextlib.ExitStack):
     def log_episode(self, step: int, row: dict | None) -> None:
         if row:
             self.episodes = [*self.episodes[-99:], row]
-            self.agent.recent_return = np.mean([row["charts/episodic_return"] for row in self.episodes[-20:]])
             self.write(step, row | success_rate(self.episodes, "charts"))
+
+    def recent_return(self) -> float:
+        return np.mean([row["charts/episodic_return"] for row in self.episodes[-20:]] or math.nan)
 
     def record(self, step: int, stats: dict) -> None:
         """Do whatever is due, now that the weights have seen `step` env steps. Only here is the state whole."""
@@ -797,8 +799,7 @@ class Run(contextlib.ExitStack):
         sps = (self.step - last_step) / (time.time() - last_time)
         self.write(self.step, stats | {"charts/SPS": sps})
         left = max(self.args.total_timesteps - self.step, 0) / sps
-        recent = self.agent.recent_return
-        print(f"step {self.step}  {sps:.0f} steps/s  return {recent:.5g}  {left:.0f} s left", flush=True)
+        print(f"step {self.step}  {sps:.0f} steps/s  return {self.recent_return():.5g}  {left:.0f} s left", flush=True)
 
     def evaluate(self) -> None:
         """Greedy episodes, which leave the agent and the generators as they were."""
@@ -870,10 +871,13 @@ class Run(contextlib.ExitStack):
         self.began -= seconds
         self.file.seek(logged)
         late = self.file.read()  # rows from after the checkpoint
-        if late and self.step < saved["total_timesteps"]:  # they will be redone
+        if late and (self.step < saved["total_timesteps"] or "eval/return_mean" not in late):  # they will be redone
             (self.dir / f"metrics-dropped-{time.time_ns()}.jsonl").write_text(late)
-            self.file.truncate(self.file.seek(logged))
-        self.evaluated = self.step >= self.args.total_timesteps and "eval/return_mean" in late
+            self.file.truncate(logged)
+        self.file.seek(0)
+        log = self.file.readlines()
+        self.episodes = [json.loads(line) for line in log if '"charts/episodic_return"' in line][-100:]
+        self.evaluated = self.step >= self.args.total_timesteps and "eval/return_mean" in str(log[-1:])
 
     def init_from(self, folder: Path) -> None:
         """Take a run's weights and normalisers, and none of its optimizers."""
