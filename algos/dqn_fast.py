@@ -741,7 +741,8 @@ class Run(contextlib.ExitStack):
             self.write(step, row | success_rate(self.episodes, "charts"))
 
     def recent_return(self) -> float:
-        return np.mean([row["charts/episodic_return"] for row in self.episodes[-20:]] or math.nan)
+        """The mean of the last 20 episodes. An env may never end one, so until then it is the return so far."""
+        return np.mean([row["charts/episodic_return"] for row in self.episodes[-20:] or [self.env.row({})]])
 
     def record(self, step: int, stats: dict) -> None:
         """Do whatever is due, now that the weights have seen `step` env steps. Only here is the state whole."""
@@ -769,9 +770,11 @@ class Run(contextlib.ExitStack):
         last_step, last_time = self.last
         self.last = (self.step, time.time())
         sps = (self.step - last_step) / (time.time() - last_time)
-        self.write(self.step, stats | {"charts/SPS": sps})
+        so_far = {} if self.episodes else {"charts/return_so_far": self.recent_return()}
+        self.write(self.step, stats | so_far | {"charts/SPS": sps})
         left = max(self.args.total_timesteps - self.step, 0) / sps
-        print(f"step {self.step}  {sps:.0f} steps/s  return {self.recent_return():.5g}  {left:.0f} s left", flush=True)
+        recent = f"return {self.recent_return():.5g}" + " so far" * len(so_far)
+        print(f"step {self.step}  {sps:.0f} steps/s  {recent}  {left:.0f} s left", flush=True)
 
     def evaluate(self) -> None:
         """Greedy episodes, which leave the agent and the generators as they were."""
