@@ -658,6 +658,8 @@ class Run(contextlib.ExitStack):
         self.callback(lambda: setattr(self.agent, "recent_return", self.recent_return()))
         self.callback(lambda: self.signal and sys.exit(128 + self.signal))  # whatever else the signal has broken
         require_owned(self.agent)
+        if torch.get_default_dtype() != torch.float32:
+            raise UserError("A module has changed torch's default dtype. Give its tensors a dtype= instead.")
         label = args.exp_name or FILE.stem
         about = {"exp_name": label, "format": 3, "versions": {x.__name__: x.__version__ for x in (torch, gym, np)}}
         self.config = json.loads(json.dumps(vars(args) | self.env.spaces | about, default=str))
@@ -876,11 +878,10 @@ def success_rate(rows: list[dict], prefix: str) -> dict:
 
 
 def require_owned(agent: nn.Module) -> None:
-    """Layers in a plain list or dict are neither trained nor saved."""
     owned = {*agent.modules(), *agent.parameters()}
     for x in torch.utils._pytree.tree_leaves([vars(module) for module in agent.modules()]):
         if isinstance(x, nn.Module | nn.Parameter) and x not in owned:
-            raise UserError(f"A {type(x).__name__} is in a plain list or dict. Use nn.ModuleList or nn.ParameterList.")
+            raise UserError("Layers in a plain list or dict are neither trained nor saved. Use nn.ModuleList.")
 
 
 def checksums() -> dict:
