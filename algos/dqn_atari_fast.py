@@ -246,7 +246,6 @@ def polyak(online: nn.Module, target: nn.Module, args: Args) -> None:
 def train(args: Args) -> Agent:
     """Act, store and update. The agent comes back with the run's `run_dir` and `recent_return`."""
     set_up(args)
-    torch.backends.cudnn.allow_tf32 = False  # float32 convolutions, like the matmuls
     env = Episodes(AtariRules(make_env(args), args))
     seed_all(args.seed)  # again, as some envs seed too
     agent = Agent(args, env.observation_space, env.action_space).to(args.device)
@@ -962,6 +961,7 @@ def set_up(args: Args) -> None:
         gc.set_threshold(200_000)  # tracing makes millions of objects, and few are garbage
         torch.compiler.reset()  # earlier runs in this process would count as recompiles
     torch.set_num_threads(args.num_threads)
+    torch.backends.cudnn.allow_tf32 = False  # float32 convolutions, like the matmuls
     np.empty(30_000_000, np.uint8)  # once glibc has freed a block this big, it keeps smaller ones for reuse
     sys.path.append("")  # --env-id may name a module in the current folder
     seed_all(args.seed)

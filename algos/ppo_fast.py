@@ -1116,6 +1116,7 @@ def set_up(args: Args) -> None:
         gc.set_threshold(200_000)  # tracing makes millions of objects, and few are garbage
         torch.compiler.reset()  # earlier runs in this process would count as recompiles
     torch.set_num_threads(args.num_threads)
+    torch.backends.cudnn.allow_tf32 = False  # float32 convolutions, like the matmuls
     np.empty(30_000_000, np.uint8)  # once glibc has freed a block this big, it keeps smaller ones for reuse
     sys.path.append("")  # --env-id may name a module in the current folder
     seed_all(args.seed)
