@@ -616,11 +616,15 @@ class Optimizer(nn.Module):
         self.params = list(dict.fromkeys(params))  # once each, though two networks may share a trunk
         self.betas, self.eps, self.weight_decay = betas, eps, weight_decay
         self.sizes = [p.numel() for p in self.params]
-        self.m = nn.Buffer(self.params[0].new_zeros(sum(self.sizes)))  # running mean of the gradient
+        self.m = nn.Buffer(next(iter(self.params), Tensor()).new_zeros(sum(self.sizes)))  # running mean of the gradient
         self.v = nn.Buffer(self.m.clone())  # and of its square
         self.lr = nn.Buffer(self.m.new_tensor(lr))  # to schedule it, call lr.fill_()
         self.bias1 = nn.Buffer(0 * self.lr)  # 1 - beta1^t, after t steps
         self.bias2 = nn.Buffer(0 * self.lr)  # 1 - beta2^t
+
+    @property
+    def param_groups(self) -> list:
+        raise UserError("Optimizer has no param_groups. To change its rate, write optimizer.lr.fill_(x).")
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for p in self.params:
