@@ -710,10 +710,11 @@ class Run(contextlib.ExitStack):
                     self.callback(signal.signal, number, previous)
 
     def stop(self, number: int, _frame: object) -> None:
-        """A signal lets the step finish and be saved. A second Ctrl-C waits only for a save."""
-        if self.signal == number == signal.SIGINT and self.next_checkpoint:
+        """A signal lets the step finish and be saved. A Ctrl-C that comes 2 s later waits only for a save."""
+        if self.signal and number == signal.SIGINT and self.next_checkpoint and time.time() > self.signalled_at + 2:
             raise KeyboardInterrupt
         self.signal = number
+        self.signalled_at: float = time.time()
 
     def track(self, label: str, name: str) -> None:
         """Join the caller's wandb run, or start one in a group with this setting's other seeds."""
@@ -758,7 +759,7 @@ class Run(contextlib.ExitStack):
         taken = step - self.step
         self.step = step
         last = step >= args.total_timesteps
-        if last or (args.log_every and step % args.log_every < taken):
+        if last or (args.log_every and step % args.log_every < taken and not self.signal):  # Ctrl-C ends `| tee` too
             self.report(stats)
         if args.eval_every and step % args.eval_every < taken and not last:
             self.evaluate()
@@ -827,8 +828,7 @@ class Run(contextlib.ExitStack):
         self.next_checkpoint = 0.0  # which tells `stop` that one is being written
         self.save("weights.pt")
         self.save("checkpoint.pt", without="")
-        took = time.time() - began
-        self.next_checkpoint = time.time() + np.clip(50 * took, 60, 600)  # a large replay is saved less often
+        self.next_checkpoint = time.time() + np.clip(50 * (time.time() - began), 60, 600)  # later, for a large replay
 
     def restore(self) -> None:
         if not self.args.resume:
