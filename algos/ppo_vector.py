@@ -954,7 +954,7 @@ class Run(contextlib.ExitStack):
     wandb: Any = None
 
     def start(self, args: Args, *envs: Any, **parts: Any) -> None:
-        """About once a minute, on a signal and at the end, it saves `parts`: anything with a state_dict()."""
+        """About once a minute, on a signal and when the loop ends, it saves `parts`: anything with a state_dict()."""
         self.args, self.env, self.agent = args, envs[0], parts["agent"]
         self.given = parts | {f"envs{i or ''}": env for i, env in enumerate(envs) if hasattr(env, "state_dict")}
         self.began = time.time()
@@ -986,6 +986,7 @@ class Run(contextlib.ExitStack):
         if self.step < args.total_timesteps:  # a finished run stays as it is
             self.begin(label, name)
         self.push(lambda error, *_: None if error or self.evaluated else self.evaluate())
+        self.push(lambda error, *_: None if error or self.step >= args.total_timesteps else self.checkpoint())
 
     def begin(self, label: str, name: str) -> None:
         """Record what is about to train."""
