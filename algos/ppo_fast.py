@@ -1038,12 +1038,13 @@ class Run(contextlib.ExitStack):
         path = self.dir / "checkpoint.pt"
         with explain(f"Can't restore {path}", "Use the folder's script.py, or --init-from."):
             assert not zipfile.ZipFile(path).testzip(), "it is damaged"  # which torch.load wouldn't notice
-            state = torch.load(path, "cpu", mmap=True)
+            device = torch.device(self.args.device)  # for each tensor that was on a GPU
+            state = torch.load(path, lambda x, place: x if place == "cpu" else x.to(device=device), mmap=True)
             for name, part in self.parts().items():
                 if name in state or not name.startswith("envs"):  # an env may have gained its state_dict() since
                     part.load_state_dict(state[name])
         self.step = state["global_step"]
-        self.updates, self.kept, seconds, logged = state["run"]
+        self.updates, self.kept, seconds, logged = copy.deepcopy(state["run"])  # which lets go of the file
         self.began -= seconds
         self.file.seek(logged)
         late = self.file.read()  # rows from after the checkpoint
