@@ -816,9 +816,9 @@ class Run(contextlib.ExitStack):
         """Greedy episodes, which leave the agent and the generators as they were."""
         if not self.args.eval_episodes:
             return
-        kind = torch.device(self.args.device).type
-        forked = torch.random.fork_rng([] if kind == "cpu" else [self.args.device], device_type=kind)
-        with forked, contextlib.ExitStack() as stack:
+        kind = "cuda" if torch.cuda.is_initialized() else torch.device(self.args.device).type  # an env may use a GPU
+        gpus = [] if kind == "cpu" else range(torch.get_device_module(kind).device_count())
+        with torch.random.fork_rng(gpus, device_type=kind), contextlib.ExitStack() as stack:
             stack.callback(random.setstate, random.getstate())
             stack.callback(np.random.set_state, np.random.get_state())
             for module in reversed(list(self.agent.modules())):  # so that parents go back first
