@@ -125,13 +125,15 @@ class Replay:
         with explain("The replay doesn't fit", "Lower --buffer-size."):
             self.host = torch.empty(self.capacity, sum(self.widths))
             self.rows = self.host.to(args.device)  # on a CPU, the same tensor as host
-        self.records = self.host.numpy().view([("", np.float32, (width,)) for width in self.widths])  # by field
+        names = ["obs", "action", "reward", "next_obs", "terminated"]
+        transition = np.dtype([(name, np.float32, (width,)) for name, width in zip(names, self.widths)])
+        self.transitions = self.host.numpy().view(transition)  # host's memory, which takes five fields in one write
         self.size = torch.tensor(0, device=args.device)  # an int would recompile as it grew
 
     def add(self, *fields: object) -> None:
         """Store (obs, action, reward, next_obs, terminated), over the oldest row once full."""
         slot = self.count % self.capacity
-        self.records[slot, 0] = fields
+        self.transitions[slot, 0] = fields
         self.count += 1
         if self.count % self.every == 0 or slot == self.capacity - 1:  # one copy to the device for each update
             new = slice(max(slot + 1 - self.every, 0), slot + 1)
@@ -355,7 +357,8 @@ def inductor(traced: torch.fx.GraphModule, inputs: list, args: Args) -> Callable
     for node in traced.graph.nodes:
         if node.target is nn.functional.linear:
             node.target = linear
-        if re.match(r"(set|shallow_copy_data)_.*, i(add|sub|mul|truediv)", f"{node}{node.args}"):
+        sets_data = node.name.startswith(("set_", "shallow_copy_data_"))
+        if sets_data and re.search(", i(add|sub|mul|truediv)", str(node.args)):  # to the result of an in-place op
             node.target = Tensor.copy_  # that was p.data -= x, which Inductor can't take
     traced.recompile()
     options = {
@@ -429,17 +432,18 @@ def in_numpy(policy: Callable, args: Args) -> Callable:
     """A function of tensors, as one of NumPy arrays that computes in NumPy for as long as it can."""
     in_torch = on_arrays(policy, args)
     wanted = args.numpy_policy
-    unedited = "torch" not in policy.__code__.co_names  # or it might draw noise before it fails
+    mentions_torch = "torch" in policy.__code__.co_names  # then a try might use up noise before it fails
 
     def call(*arrays: np.ndarray) -> np.ndarray:
         nonlocal wanted
-        if wanted:  # SPEED: on a few observations NumPy beats torch, and a GPU's launches too
+        if wanted and not mentions_torch:  # SPEED: on a few observations NumPy beats torch, and a GPU's launches too
             try:
-                assert unedited
                 return policy(*map(Array, arrays)).array
             except Exception:
-                print("The edited policy needs tensors, so it goes on as under --no-numpy-policy.")
-                wanted = False
+                pass  # an edit has asked for more than an Array allows
+        if wanted:
+            print("The edited policy needs tensors, so it goes on as under --no-numpy-policy.")
+            wanted = False
         return in_torch(*arrays)
 
     return call
@@ -475,8 +479,8 @@ class MLP(nn.Sequential):
                 raise TypeError
             if type(layer) is nn.Linear:
                 weight, bias = parts["_parameters"].values()
-                version = weight.is_cpu or weight._version + bias._version
-                weight, bias = as_numpy(layer, weight.data_ptr(), bias.data_ptr(), version)
+                writes = 0 if weight.is_cpu else weight._version + bias._version  # each outdates a copy from a GPU
+                weight, bias = as_numpy(layer, weight.data_ptr(), bias.data_ptr(), writes)
                 x = x.dot(weight)
                 x += bias
             else:

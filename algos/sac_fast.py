@@ -421,7 +421,8 @@ def inductor(traced: torch.fx.GraphModule, inputs: list, args: Args) -> Callable
     for node in traced.graph.nodes:
         if node.target is nn.functional.linear:
             node.target = linear
-        if re.match(r"(set|shallow_copy_data)_.*, i(add|sub|mul|truediv)", f"{node}{node.args}"):
+        sets_data = node.name.startswith(("set_", "shallow_copy_data_"))
+        if sets_data and re.search(", i(add|sub|mul|truediv)", str(node.args)):  # to the result of an in-place op
             node.target = Tensor.copy_  # that was p.data -= x, which Inductor can't take
     traced.recompile()
     options = {
