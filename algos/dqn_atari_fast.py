@@ -617,6 +617,8 @@ class Episodes(gym.Wrapper):
             layer = layer.env
         own = layer.env
         self.spaces = {"observation_space": str(own.observation_space), "action_space": str(own.action_space)}
+        if env.has_wrapper_attr("ale"):  # a game's frames follow from the flags, and the ALE's threads stack theirs
+            del self.spaces["observation_space"]
         if env.has_wrapper_attr("load_state_dict"):  # as for a curriculum: the run then saves it
             self.state_dict = env.get_wrapper_attr("state_dict")
             self.load_state_dict = env.get_wrapper_attr("load_state_dict")
@@ -906,7 +908,7 @@ class Run(contextlib.ExitStack):
         """Take a run's weights and normalisers, and none of its optimizers."""
         saved = read_config(folder)
         for name in saved.keys() & {"observation_space", "norm_obs", "rescale_actions", "actor_obs", "critic_obs"}:
-            theirs, ours = (re.sub(r"Box\([^(]*", "", str(x.get(name))) for x in (saved, self.config))  # less bounds
+            theirs, ours = (re.sub(r"Box\([^(]*", "", str(x[name])) for x in (saved, saved | self.config))  # no bounds
             if theirs != ours:
                 raise UserError(f"The weights in {folder} need {name} = {saved[name]}. Keep that.")
         with explain(f"Can't start from {folder}", "Give a run of the same networks, or `briskrl convert` it."):

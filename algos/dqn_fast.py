@@ -871,7 +871,7 @@ class Run(contextlib.ExitStack):
         """Take a run's weights and normalisers, and none of its optimizers."""
         saved = read_config(folder)
         for name in saved.keys() & {"observation_space", "norm_obs", "rescale_actions", "actor_obs", "critic_obs"}:
-            theirs, ours = (re.sub(r"Box\([^(]*", "", str(x.get(name))) for x in (saved, self.config))  # less bounds
+            theirs, ours = (re.sub(r"Box\([^(]*", "", str(x[name])) for x in (saved, saved | self.config))  # no bounds
             if theirs != ours:
                 raise UserError(f"The weights in {folder} need {name} = {saved[name]}. Keep that.")
         with explain(f"Can't start from {folder}", "Give a run of the same networks, or `briskrl convert` it."):

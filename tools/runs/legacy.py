@@ -42,6 +42,8 @@ def flags(config: dict[str, Any]) -> dict[str, Any]:
         typed = ast.literal_eval(config["env_kwargs_typed"])
         if json.loads(json.dumps(typed, default=repr)) == config["env_kwargs"]:
             config = config | {"env_kwargs": typed}
+    if config.get("async_envs") and "frame_stack" in config:  # which recorded the stack, as no single env does
+        config = {name: x for name, x in config.items() if name != "observation_space"}
     return implied | config | {"env_id": env_id(config["env_id"])}
 
 
