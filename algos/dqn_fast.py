@@ -585,12 +585,18 @@ class Episodes(gym.Wrapper):
 
     def reset(self, **options: Any) -> tuple:
         obs, info = unseeded(self.env.reset, **options)
-        return finite(flat(self.space, obs)), info
+        return self.observe(obs), info
 
     def step(self, action: Any) -> tuple:
         obs, reward, terminated, truncated, info = unseeded(self.env.step, action)
         reward = float(np.asarray(reward).item())  # some envs give an array of one
-        return finite(flat(self.space, obs), reward), reward, terminated, truncated, info
+        return self.observe(obs, reward), reward, terminated, truncated, info
+
+    def observe(self, obs: Any, reward: float = 0) -> np.ndarray:
+        obs = flat(self.space, obs)
+        if not math.isfinite(sum(obs.tolist(), reward)):
+            raise UserError("A reward or observation is NaN or infinite. Fix the env, or lower the learning rate.")
+        return obs
 
     def row(self, info: dict) -> dict:
         """The episode so far, and each number in its last info."""
@@ -616,12 +622,6 @@ def flat(space: Any, x: Any) -> np.ndarray:
         parts = enumerate(space) if isinstance(space, gym.spaces.Tuple) else space.items()
         return np.concatenate([flat(part, x[key]) for key, part in parts])
     return np.array(x if isinstance(space, gym.spaces.Box) else gym.spaces.flatten(space, x), np.float32).ravel()
-
-
-def finite(obs: np.ndarray, reward: float = 0) -> np.ndarray:
-    if not math.isfinite(sum(obs.tolist(), reward)):
-        raise UserError("A reward or observation is NaN or infinite. Fix the env, or lower the learning rate.")
-    return obs
 
 
 def play(agent: Agent, args: Args, _training_env: object) -> Iterator[dict]:
@@ -666,9 +666,7 @@ class Run(contextlib.ExitStack):
         self.kept: dict = {}  # numbers and tensors of yours that a resume should find again
         self.callback(lambda: setattr(self.agent, "recent_return", self.recent_return()))
         self.callback(lambda: self.signal and sys.exit(128 + self.signal))  # whatever else the signal has broken
-        require_owned(self.agent)
-        if torch.get_default_dtype() != torch.float32:
-            raise UserError("A module has changed torch's default dtype. Give its tensors a dtype= instead.")
+        self.refuse_mistakes()
         label = args.exp_name or FILE.stem
         about = {"exp_name": label, "format": 3, "versions": {x.__name__: x.__version__ for x in (torch, gym, np)}}
         self.config = json.loads(json.dumps(vars(args) | self.env.spaces | about, default=str))
@@ -685,12 +683,20 @@ class Run(contextlib.ExitStack):
         elif args.init_from:
             self.init_from(Path(args.init_from))
         self.seed = seed_all(args.seed, 1 + self.step)  # for the envs
-        self.last = (self.step, time.time())  # of the last progress line
+        self.last_step, self.last_time = self.step, time.time()  # of the last progress line
         print(f"{self.dir}: from step {self.step}")
         if self.step < args.total_timesteps:  # a finished run stays as it is
             self.begin(label, name)
         self.push(lambda error, *_: None if error or self.evaluated else self.evaluate())
         self.push(lambda error, *_: None if error or self.step >= args.total_timesteps else self.checkpoint())
+
+    def refuse_mistakes(self) -> None:
+        if torch.get_default_dtype() != torch.float32:
+            raise UserError("A module has changed torch's default dtype. Give its tensors a dtype= instead.")
+        owned = {*self.agent.modules(), *self.agent.parameters()}
+        for x in torch.utils._pytree.tree_leaves([vars(module) for module in self.agent.modules()]):
+            if isinstance(x, nn.Module | nn.Parameter) and x not in owned:
+                raise UserError("Layers in a plain list or dict are neither trained nor saved. Use nn.ModuleList.")
 
     def begin(self, label: str, name: str) -> None:
         """Record what is about to train."""
@@ -769,7 +775,7 @@ class Run(contextlib.ExitStack):
             self.evaluate()
         if args.save_every and step % args.save_every < taken:
             self.save(f"snapshots/{step}.pt")
-        if last or self.signal or time.time() > self.next_checkpoint:
+        if last or time.time() > self.next_checkpoint or self.signal:  # last, so that none can come in between
             self.checkpoint()
         if self.signal:
             sys.exit(128 + self.signal)
@@ -780,9 +786,8 @@ class Run(contextlib.ExitStack):
         hooked = any(p._backward_hooks or p._post_accumulate_grad_hooks for p in self.agent.parameters())
         if hooked and (self.args.compile or self.args.cudagraphs):
             raise UserError("A graph skips a gradient hook. Edit .grad between backward() and step().")
-        last_step, last_time = self.last
-        self.last = (self.step, time.time())
-        sps = (self.step - last_step) / (time.time() - last_time)
+        sps = (self.step - self.last_step) / (time.time() - self.last_time)
+        self.last_step, self.last_time = self.step, time.time()
         so_far = {} if self.episodes else {"charts/return_so_far": self.recent_return()}
         self.write(self.step, stats | so_far | {"charts/SPS": sps})
         left = max(self.args.total_timesteps - self.step, 0) / sps
@@ -861,9 +866,8 @@ class Run(contextlib.ExitStack):
         late = self.file.read()  # rows from after the checkpoint
         if late and (self.step < saved["total_timesteps"] or "eval/return_mean" not in late):  # they will be redone
             (self.dir / f"metrics-dropped-{time.time_ns()}.jsonl").write_text(late)
-            self.file.truncate(logged)
-        self.file.seek(0)
-        log = self.file.readlines()
+            self.file.truncate(self.file.seek(logged))
+        log = Path(self.file.name).read_text().splitlines()
         self.episodes = [json.loads(line) for line in log if '"charts/episodic_return"' in line][-100:]
         self.evaluated = self.step >= self.args.total_timesteps and "eval/return_mean" in str(log[-1:])
 
@@ -886,13 +890,6 @@ def success_rate(rows: list[dict], prefix: str) -> dict:
     """Nothing, unless some episode has said if it succeeded. One that doesn't say has failed."""
     said = [row["info/is_success"] for row in rows if "info/is_success" in row]
     return {f"{prefix}/success_rate": sum(said) / len(rows)} if said else {}
-
-
-def require_owned(agent: nn.Module) -> None:
-    owned = {*agent.modules(), *agent.parameters()}
-    for x in torch.utils._pytree.tree_leaves([vars(module) for module in agent.modules()]):
-        if isinstance(x, nn.Module | nn.Parameter) and x not in owned:
-            raise UserError("Layers in a plain list or dict are neither trained nor saved. Use nn.ModuleList.")
 
 
 def checksums() -> dict:
