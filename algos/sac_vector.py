@@ -102,7 +102,7 @@ class Args:
     wandb_entity: str | None = None  # a wandb team or user
 
     def __post_init__(self) -> None:
-        settle(self, lerp=True, batched_values=self.compile and self.device != "cpu")
+        settle(self, lerp=True, batched_values=self.compile and self.device != "cpu", onednn=True)
         require(self, 0, 1, "gamma tau")
         require(self, 0, 1e15, "learning_starts policy_lr q_lr alpha action_radius")
         require(self, 1e-15, 1e15, "initial_alpha")
@@ -1157,8 +1157,8 @@ class Run(contextlib.ExitStack):
         path = self.dir / "checkpoint.pt"
         with explain(f"Can't restore {path}", "Use the folder's script.py, or --init-from."):
             assert not zipfile.ZipFile(path).testzip(), "it is damaged"  # which torch.load wouldn't notice
-            device = torch.device(self.args.device)  # for each tensor that was on a GPU
-            state = torch.load(path, lambda x, place: x if place == "cpu" else x.to(device=device), mmap=True)
+            move = torch.serialization.default_restore_location  # what was on a GPU goes to our device
+            state = torch.load(path, lambda x, at: move(x, "cpu" if at == "cpu" else self.args.device), mmap=True)
             for name, part in self.parts().items():
                 if name in state or not name.startswith("envs"):  # an env may have gained its state_dict() since
                     part.load_state_dict(state[name])
@@ -1278,8 +1278,7 @@ def settle(args: Args, **defaults: bool) -> None:
     """Fill in the speed switches that weren't named, and check the flags that every script has."""
     cpu = torch.cpu.get_capabilities()
     amd = args.device == "cpu" and "AMD" in str(cpu) and bool(cpu.get("avx512_bf16"))
-    wide = max(args.hidden_sizes, default=0) >= 256 or "vector" in TOOLS["algorithm"]  # small matmuls lose in oneDNN
-    defaults.update(onednn=amd and wide)
+    defaults["onednn"] = amd and defaults.get("onednn", max(args.hidden_sizes, default=0) >= 256)  # small layers lose
     defaults.update(cudagraphs=args.compile and "cuda" in args.device, fuse_thin=True, transposed=args.device == "cpu")
     for name, on in defaults.items():
         if getattr(args, name) is None:
