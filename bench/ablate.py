@@ -41,6 +41,7 @@ def measure(script: str, options: Options, flags: list[str], group: str) -> list
         modes += ["eager"]
         lesser = [name for name in describe(module).switches if name not in best.split("+")]
         modes += [f"{best}+no_{name}" for name in lesser if getattr(fastest, name)]
+        modes += ["compile+no_cudagraphs"] * fastest.cudagraphs
     tracking = ["--track"] * options.track
     os.environ["WANDB_RUN_GROUP"] = group
     with tempfile.TemporaryDirectory() as cache:

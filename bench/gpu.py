@@ -27,6 +27,6 @@ def main(options: Options) -> None:
     if options.tests and subprocess.run(tests, cwd=loading.ROOT).returncode:
         sys.exit("The GPU tests failed, so a speed would mean nothing.")
     table = peers.Options(options.cases, cores=0, rounds=options.rounds, seconds=0.25, device="cuda", out=options.out)
-    table.modes = ("compile", "cudagraphs", "cpu")
+    table.modes = ("compile+no_cudagraphs", "cudagraphs", "cpu")
     table.together = True
     peers.main(table)

@@ -67,8 +67,7 @@ def entries(name: str, options: Options) -> dict[str, output.Row]:
     ours |= {script: script for script in options.scripts if describe(loading.load(script)).algorithm == case.algo}
     if options.baseline:
         jobs["baseline"] = job(case.algo, "--baseline")
-    for mode in options.modes:
-        jobs[mode] = job(case.algo, *(["--compile", "--device=cpu"] if mode == "cpu" else arguments.mode_flags(mode)))
+    jobs |= dict(race.mode_job(case.algo, mode, *job(case.algo)["flags"]) for mode in options.modes)
     for key, script in ours.items():
         jobs[key] = job(script, *race.fastest(options.device))
         require_equal_settings(script, jobs[key]["flags"], config)

@@ -10,7 +10,7 @@ import tempfile
 import time
 from typing import Any
 
-from tools.common import loading
+from tools.common import arguments, loading
 from tools.common.errors import UserError
 from tools.common.output import Row
 
@@ -125,6 +125,12 @@ def race(
 
 def script_job(script: str, *flags: Any) -> Row:
     return {"script": str(loading.find(script)), "flags": list(map(str, flags))}
+
+
+def mode_job(script: str, mode: str, *flags: str) -> tuple[str, Row]:
+    """The mode's true name, and its job. The mode cpu is --compile on the CPU."""
+    flags = (*flags, *(["--compile", "--device=cpu"] if mode == "cpu" else arguments.mode_flags(mode)))
+    return arguments.true_mode(mode, loading.load(script).parse_args([*flags])), script_job(script, *flags)
 
 
 def fastest(device: str) -> list[str]:

@@ -43,9 +43,7 @@ def entries(name: str, options: Any) -> dict[str, Row]:
         jobs["tenfold"] = race.script_job(case.algo, *fast, "--num-envs=10240")
     elif options.baseline:
         jobs["baseline"] = race.script_job(case.algo, *flags, "--baseline")
-    for mode in options.modes:
-        switches = ["--compile", "--device=cpu"] if mode == "cpu" else arguments.mode_flags(mode)
-        jobs[mode] = race.script_job(case.algo, *flags, *switches)
+    jobs |= dict(race.mode_job(case.algo, mode, *flags) for mode in options.modes)
     copies = [script for script in options.scripts if describe(loading.load(script)).algorithm == case.algo]
     return jobs | {script: race.script_job(script, *fast) for script in copies}
 

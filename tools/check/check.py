@@ -74,7 +74,8 @@ def blame(error: BaseException, path: Path) -> str:
 
 
 def judge(path: Path, flags: list[str], mode: str, options: Options, shortened: bool = True) -> output.Row:
-    stand_in = "cudagraphs" in mode and options.device == "cpu"
+    args = loading.load(path).parse_args([*flags, *arguments.mode_flags(mode), "--device", options.device])
+    stand_in = args.cudagraphs and options.device == "cpu"
     counters, fault = torch._dynamo.utils.counters, ""
     torch.compiler.reset()
     counters.clear()
@@ -85,7 +86,7 @@ def judge(path: Path, flags: list[str], mode: str, options: Options, shortened: 
     said = io.StringIO()
     try:
         with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said), mistakes.choices_checked():
-            run.run()
+            run.run(stand_in)
     except (Exception, SystemExit, lockstep.Differs) as error:
         if isinstance(error, SystemExit) and isinstance(error.code, int):  # a signal
             raise
@@ -94,16 +95,17 @@ def judge(path: Path, flags: list[str], mode: str, options: Options, shortened: 
         raise UserError("No update ran, so there is nothing to compare. Raise --steps, or name it `update`.")
     if stand_in and not fault:
         fault = next(mistakes.stray_tensors(run.fast.agent), "")
-    row: output.Row = {"mode": mode + " (stand-in)" * stand_in, "result": "FAIL" if fault else "ok"}
-    advice = re.search(r"(?:needs one graph, and|half the speed:) (.*)", fault + "\n" + said.getvalue())
+    row: output.Row = {"mode": arguments.true_mode(mode, args) + " (stand-in)" * stand_in}
+    row["result"] = "FAIL" if fault else "ok"
+    advice = re.search(r"(?:needs one graph, and|half the speed:|Going on uncompiled:) (.*)", fault + "\n" + said.getvalue())
     if "needs one graph" in fault:  # nothing is wrong with what it computes
         row["result"] = "stops: needs one graph"
         fault = ""
     row |= {"steps": run.fast.steps, "updates": run.fast.updates, "difference": run.lasting, "largest": run.single}
-    if "compile" in mode and not stand_in:
+    if args.compile and not stand_in:
         row["graphs"] = counters["stats"]["unique_graphs"]
-        if row["result"] == "ok" and (advice or counters["graph_break"]):
-            row["result"] = f"right, but in {row['graphs']} graph" + "s" * (row["graphs"] != 1)
+        if row["result"] == "ok" and advice:
+            row["result"] = "right, but not in one graph"
     if advice:
         row["_advice"] = advice[1]
     return row | {"_fault": fault} if fault else row
@@ -114,7 +116,8 @@ def check(options: Options, flags: list[str]) -> list[output.Row]:
     module = loading.load(path)
     short = short_run(module, flags, options.updates, int(options.steps))
     alone = [f"baseline+{name}" for name in describe(module).eager_switches(options.device)]
-    modes = options.modes or (*alone, "eager", "cudagraphs", "compile+cudagraphs", "compile")
+    uncaptured = "compile" if options.device == "cpu" else "compile+no_cudagraphs"
+    modes = options.modes or (*alone, "eager", "cudagraphs", "compile+cudagraphs", uncaptured)
     for mode in modes:
         words = {word.removeprefix("no_") for word in mode.replace("-", "_").split("+")}
         if unknown := words - {"eager", *arguments.fields(module)}:

@@ -156,12 +156,12 @@ class Comparison:
         self.lasting = self.single = 0.0  # the largest differences seen
         self.flips: list[int] = []
 
-    def run(self) -> None:
+    def run(self, stand_in: bool) -> None:
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, MATMUL, "fp32_precision", MATMUL.fp32_precision)  # some copies leave it set
             baseline = _Baseline(self.script, self.flags, self.device, self.watch_actions)
             self.baseline = stack.enter_context(contextlib.closing(baseline))
-            if "cudagraphs" in self.mode and self.device == "cpu":
+            if stand_in:
                 stack.enter_context(standin.fake_cuda())
             self.fast.train(self.flags, self.mode, self.device)
 

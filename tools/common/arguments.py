@@ -35,6 +35,11 @@ def mode_flags(mode: str) -> list[str]:
     return [f"--{word.replace('_', '-')}" for word in mode.split("+") if word != "eager"]
 
 
+def true_mode(mode: str, args: Any) -> str:
+    """The mode as typed, with the graphs that `args` shows --compile to have turned on."""
+    return mode + "+cudagraphs" * (args.cudagraphs and "cudagraphs" not in mode.split("+"))
+
+
 def parse(module: Any, flags: list[str]) -> Any:
     """The script's Args, with any defaults that follow the env filled in."""
     args = module.parse_args(flags)

@@ -14,7 +14,7 @@ _SWITCHES = ["lerp", "batched_values", "channels_last", "onednn", "numpy_policy"
 _SWITCHES += ["fuse_thin", "transposed", "quick_tanh"]
 _NOT_SETTINGS = {*_MODES, *_SWITCHES, *legacy.RETIRED_FLAGS, "env_id", "seed", "device", "num_threads", "async_envs"}
 _NOT_SETTINGS |= {"run_dir", "resume", "log_every", "save_every", "eval_every", "track", "exp_name", "format"}
-_NOT_SETTINGS |= {"observation_space", "action_space", "modules"}
+_NOT_SETTINGS |= {"observation_space", "action_space", "modules", "versions"}
 
 
 def settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -31,7 +31,10 @@ def switches(config: dict[str, Any]) -> dict[str, bool]:
 def mode(config: dict[str, Any]) -> str:
     """The main switches as they would be typed, and any that --baseline hasn't turned off."""
     names = [*_MODES, *_SWITCHES] if config["baseline"] else _MODES
-    return config.get("mode") or "+".join(name for name in names if config.get(name)) or "eager"
+    words = [name for name in names if config.get(name)]
+    if "cuda" in config["device"] and "compile" in words and not {"baseline", "cudagraphs"} & {*words}:
+        words.insert(1, "no_cudagraphs")
+    return config.get("mode") or "+".join(words) or "eager"
 
 
 def fingerprint(*scripts: Path) -> str:

@@ -32,7 +32,7 @@ MOST_RUNS = 10_000
 class Options:
     scripts: tuple[str, ...]  # paths, or names such as sac
     envs: tuple[str, ...] = ()  # each script's own default if empty
-    modes: tuple[str, ...] = ("compile",)  # eager, or switches joined by +: baseline, compile+cudagraphs
+    modes: tuple[str, ...] = ("compile",)  # eager, or switches joined by +: baseline, compile+no_cudagraphs
     seeds: tuple[int, ...] = (1, 2, 3, 4, 5)
     out: Path = Path("runs/sweep")  # runs go to OUT/SCRIPT/ENV/MODE/seed-N
     device: str = "cpu"  # cuda takes this machine's GPUs in turn
@@ -93,7 +93,7 @@ def plan(options: Options, flags: list[str]) -> list[Task]:
             continue
         first = planned.setdefault(f"{path} {config}", task.folder)
         if config and first != task.folder:
-            raise UserError(f"{task.folder} would repeat {first}. Give switches only in --modes.")
+            raise UserError(f"{task.folder} would repeat {first}. Drop one, and give switches only in --modes.")
         reconcile(task, config)
         tasks[task.folder] = task
     return list(tasks.values())
@@ -186,7 +186,8 @@ def compare_settings(task: Task, config: dict[str, Any], mend: str) -> bool:
     """Whether the run is to go on to another length: the one change that a resume can make."""
     saved = logs.read_config(task.folder)
     old, new = settings.settings(saved), settings.settings(config)
-    for name in ("env_id", "seed", "baseline", "compile", "cudagraphs"):
+    same_kind = saved["device"].split(":")[0] == config["device"].split(":")[0]  # --cudagraphs follows the device
+    for name in ["env_id", "seed", "baseline", "compile"] + ["cudagraphs"] * same_kind:
         old[name], new[name] = saved[name], config[name]
     total, last_row = new["total_timesteps"] or 0, task.logged_step
     longer = total != old["total_timesteps"] and total > min(last_row, old["total_timesteps"])
