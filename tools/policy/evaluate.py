@@ -141,7 +141,7 @@ def _run(job: _Job) -> tuple[dict[str, float] | str, list[str]]:
 def _line(job: _Job, summary: dict[str, float]) -> str:
     options = job.options
     kind = f"epsilon {options.epsilon}" if options.epsilon else "sampled" if options.sample else "greedy"
-    line = f"step {job.step}: {kind} return {summary['return_mean']:.1f} +/- {summary['return_std']:.1f}"
+    line = f"step {job.step}: {kind} return {summary['return_mean']:.5g} +/- {summary['return_std']:.4g}"
     line += f", {summary['played']} episodes"
     if "success_rate" in summary:
         line += (
