@@ -6,6 +6,8 @@ import dataclasses
 import json
 import math
 import os
+import pickletools
+import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,14 @@ def read_config(folder: Path) -> dict[str, Any]:
         return config | {"env_id": config["env_id"]}
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{folder} is no run: it has no readable config.json. Give a run's own folder.") from error
+
+
+def saved_step(path: Path, default: Any) -> Any:
+    """The step of a .pt file, read without torch or its tensors."""
+    with zipfile.ZipFile(path) as archive:
+        pickled = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
+    values = [value for op, value, _ in pickletools.genops(pickled) if not op.name.endswith("PUT")]
+    return values[values.index(STEP) + 1] if STEP in values else default
 
 
 def run_folders(path: Path) -> set[Path]:

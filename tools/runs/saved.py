@@ -113,8 +113,7 @@ def saved_steps(folder: Path) -> dict[int, Path]:
         warnings.warn(f"{last} is cut off, so the latest snapshot, {max(steps)}, is the last step.", stacklevel=2)
     elif last:
         with _as_damaged(last):
-            state = torch.load(last, "cpu", weights_only=True, mmap=True)
-        steps[state.get("global_step", logs.read_config(folder).get("total_timesteps"))] = last
+            steps[logs.saved_step(last, logs.read_config(folder).get("total_timesteps"))] = last
     if not steps:
         raise UserError(f"{folder} has no checkpoint.pt or weights.pt. Give a run that has saved.")
     return dict(sorted(steps.items()))

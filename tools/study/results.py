@@ -45,7 +45,7 @@ def read_run(folder: Path, metric: str = RETURN) -> Row:
     step, wall = log.last
     if step < total and not len(log.points[STOPPED]):
         return run | {"left_out": f"{folder}: unfinished, {step:.0f}/{total}"}
-    if _save_was_cut(folder):
+    if _save_was_cut(folder, step):
         return run | {"left_out": f"{folder}: unfinished, as its last save was cut short"}
 
     points = _with_kept_evaluations(log.points[metric], folder, metric)
@@ -63,9 +63,12 @@ def read_run(folder: Path, metric: str = RETURN) -> Row:
     return run | {"greedy": greedy[-1] if len(greedy) else None, "wall": wall, "skipped": log.skipped}
 
 
-def _save_was_cut(folder: Path) -> bool:
-    weights = folder / "weights.pt"
-    return not zipfile.is_zipfile(weights) if weights.exists() else weights.with_suffix(".partial").exists()
+def _save_was_cut(folder: Path, step: float) -> bool:
+    """Whether the log has reached a step that the weights or the checkpoint haven't."""
+    files = [path for path in (folder / "weights.pt", folder / "checkpoint.pt") if path.exists()]
+    if not files:
+        return (folder / "weights.partial").exists()
+    return not all(zipfile.is_zipfile(path) and logs.saved_step(path, step) >= step for path in files)
 
 
 def _is_evaluation(metric: str) -> bool:
