@@ -15,7 +15,7 @@ from ..common.errors import UserError
 from ..common.output import Row
 from ..runs import logs
 from . import aggregate, charts, labels, paper
-from .results import GREEDY, RETURN, grouped, read_all
+from .results import GREEDY, RETURN, SO_FAR, grouped, read_all
 
 EXAMPLES = {"targets": "Toy-v0=-200", "ranges": "CartPole-v1=22,500"}
 _AXIS_NAMES = {RETURN: "training return", GREEDY: "evaluation return"}
@@ -72,7 +72,7 @@ def by_env(flag: str, words: tuple[str, ...], example: str, groups: Collection[s
 
 def _nothing_to_report(runs: list[Row], metric: str, notes: list[str]) -> UserError:
     folder = next((run["lacks"] for run in runs if "lacks" in run), None)
-    if not folder or metric == RETURN:
+    if not folder:
         return UserError("\n".join(["No run has finished yet.", *notes]))
     if metric == GREEDY:
         return UserError(f"No run has {metric}. Run {loading.PROGRAM} evaluate --snapshots on them first.")
@@ -103,6 +103,9 @@ def main(options: Options) -> None:
     notes = [f"Left out: {run['left_out']}" for run in everything if "left_out" in run]
     notes += [f"Skipped: {note}" for run in runs for note in run.pop("skipped", [])]
     notes += [f"Note: {run.pop('stale')}" for run in runs if "stale" in run]
+    if not runs and options.metric == RETURN and any("lacks" in run for run in everything):
+        print(f"No episode has ended in these runs, so this report is of {SO_FAR}.")
+        return main(dataclasses.replace(options, metric=SO_FAR))
     if not runs:
         raise _nothing_to_report(everything, options.metric, notes)
     groups = labels.renamed(grouped(runs), options.labels)

@@ -16,6 +16,7 @@ from . import settings
 POINTS = 50  # per curve
 RETURN = "charts/episodic_return"
 GREEDY = "eval/return_mean"
+SO_FAR = "charts/return_so_far"  # what a run logs until an episode ends
 STOPPED = "charts/stopped_early"  # a run that logs it has finished
 
 Groups = dict[str, dict[str, list[Row]]]  # the runs, by env and then by setting
@@ -50,7 +51,8 @@ def read_run(folder: Path, metric: str = RETURN) -> Row:
 
     points = _with_kept_evaluations(log.points[metric], folder, metric)
     if not len(points):
-        return run | {"left_out": f"{folder}: no {'episode' if metric == RETURN else metric}", "lacks": folder}
+        missing = f"episode, so see --metric {SO_FAR}" if metric == RETURN else metric
+        return run | {"left_out": f"{folder}: no {missing}", "lacks": folder}
     if _is_evaluation(metric) and points[-1, 0] < step:
         return run | {"left_out": f"{folder}: its last step isn't evaluated"}
     greedy = _with_kept_evaluations(log.points[GREEDY], folder, GREEDY)
