@@ -1,10 +1,11 @@
 """A saved run's policy, from the env's raw observations to actions for its step."""
 
+import contextlib
 import functools
 import inspect
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,16 @@ from ..runs import saved
 from . import values
 from .vector_wrappers import VectorLayers
 from .wrappers import Layers
+
+
+@contextlib.contextmanager
+def _in_float32(device: str) -> Iterator[None]:
+    """As in training: cuDNN would round the inputs of convolutions to TF32."""
+    with contextlib.ExitStack() as stack:
+        if device != "cpu":
+            stack.callback(setattr, torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32)
+            torch.backends.cudnn.allow_tf32 = False
+        yield
 
 
 class _Episode:
@@ -180,7 +191,7 @@ class Policy:
         """The agent's own actions [N, ...] for its own observations [N, ...]: those outside all the wrappers."""
         script = self.run.script
         by_epsilon = self.sample and "epsilon" in script.declared  # as DQN samples
-        with self._lock:
+        with self._lock, _in_float32(self.run.args.device):
             episode = self._episode
             episode.fit(len(obs))
             x = self._as_tensor(obs)
@@ -240,7 +251,7 @@ class Policy:
         script = self.run.script
         own = getattr(self.run.agent, name, None)
         space = self.observation_space if name == "probabilities" else self.layers.critic_space
-        with self._lock:
+        with self._lock, _in_float32(self.run.args.device):
             agent_obs, batched = self._from_env(obs, space)
             x = script.normalized(self.run.agent, self._as_tensor(agent_obs))
             self._episode.fit(len(x))
