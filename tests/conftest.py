@@ -9,7 +9,8 @@ import pytest
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEODRIVER="dummy", OMP_NUM_THREADS="1")
 os.environ["PYTHON"] = sys.executable  # for benchmark.sh
-os.environ["PYTHONPATH"] = os.pathsep.join(map(str, Path(__file__).parents[:2]))  # for toy envs in subprocesses
+_paths = [*map(str, Path(__file__).parents[:2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+os.environ["PYTHONPATH"] = os.pathsep.join(_paths)  # for toy envs in subprocesses
 
 # nohup and a shell's & hand these down as ignored, and the scripts that the tests start would then ignore them too.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)

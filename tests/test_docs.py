@@ -47,7 +47,7 @@ SHORT_RUNS = """
     for name in ("learning_starts", "compile_env", "num_steps"):
         if name not in Args.__annotations__:
             delattr(args, name)
-    wide = """
+    amd = """
 
 
 def blocks(page):
@@ -69,7 +69,7 @@ def install(source):
     subprocess.run(["bash", "-ec", source], env=env, check=True)
     shutil.rmtree("source")
     for script in site.glob("briskrl/[a-z]*.py"):
-        script.write_text(script.read_text().replace("\n    wide = ", SHORT_RUNS))
+        script.write_text(script.read_text().replace("\n    amd = ", SHORT_RUNS))
     Path("project").mkdir()
     return env, site / "briskrl"
 
