@@ -740,8 +740,7 @@ class Run(contextlib.ExitStack):
         for number in signal.valid_signals() & {1, 2, 15}:  # SIGHUP, SIGINT and SIGTERM
             with contextlib.suppress(ValueError):  # only the main thread may handle one
                 if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    previous = signal.signal(number, self.stop)
-                    self.callback(signal.signal, number, previous)
+                    self.callback(signal.signal, number, signal.signal(number, self.stop))  # until the run ends
 
     def stop(self, number: int, _frame: object) -> None:
         """A signal lets the step finish and be saved. A Ctrl-C that comes 2 s later waits only for a save."""
@@ -953,6 +952,10 @@ def set_up(args: Args) -> None:
     if args.compile or args.cudagraphs:
         gc.set_threshold(200_000)  # tracing makes millions of objects, and few are garbage
         torch.compiler.reset()  # earlier runs in this process would count as recompiles
+        tensor: Any = torch._dynamo.variables.TensorVariable
+        read_grad: Any = getattr(tensor, "method_attr_grad", None)
+        if "TensorVariable" in str(read_grad):  # torch's own, in 2.13 and 2.14: it gives out Dynamo's only None,
+            tensor.method_attr_grad = lambda *inputs: copy.copy(read_grad(*inputs))  # which then turns into a .grad
     torch.set_num_threads(args.num_threads)
     torch.backends.cudnn.allow_tf32 = False  # float32 convolutions, like the matmuls
     np.empty(30_000_000, np.uint8)  # once glibc has freed a block this big, it keeps smaller ones for reuse
@@ -1021,7 +1024,7 @@ def require(args: Args, low: float, high: float, names: str) -> None:
                 raise UserError(f"--{name.replace('_', '-')} is {value}. Choose a value from {low} to {high:.10g}.")
 
 
-def parse_args(argv: list[str]) -> Args:
+def parse_args(argv: list[str], recall: bool = True) -> Args:
     """tyro's parser, taught 1e6, JSON, and what wandb's sweeps write. A resumed run's flags are the defaults."""
     readers: dict = {int: lambda word: int(f"{float(word):.17g}"), dict: json.loads}  # 1e6 is whole, and 1.5 isn't
     registry = tyro.constructors.ConstructorRegistry()
@@ -1032,17 +1035,14 @@ def parse_args(argv: list[str]) -> Args:
             spec = tyro.constructors.PrimitiveConstructorSpec
             return spec(1, info.type.__name__.upper(), lambda words: read(*words), lambda _: True, lambda x: [str(x)])
 
-    def parse(words: list[str]) -> Args:
-        words = [new for word in words for new in respell(word)]
-        return tyro.cli(Args, args=words, description=__doc__, config=[tyro.conf.DisallowNone], registry=registry)
-
-    args = parse(argv)
-    if not args.resume or not Path(f"{args.run_dir}/config.json").exists():
+    words = [new for word in argv for new in respell(word)]
+    args = tyro.cli(Args, args=words, description=__doc__, config=[tyro.conf.DisallowNone], registry=registry)
+    if not recall or not args.resume or not Path(f"{args.run_dir}/config.json").exists():
         return args
     saved = read_config(Path(f"{args.run_dir}"))
     names = [name for name, x in vars(args).items() if name not in PER_LAUNCH and saved.get(name) not in (None, str(x))]
     kept = [f"--{name}={json.dumps(saved[name]) if type(saved[name]) is dict else saved[name]}" for name in names]
-    return parse(kept + argv)
+    return parse_args(kept + argv, recall=False)
 
 
 def respell(word: str) -> list[str]:

@@ -167,3 +167,11 @@ def test_a_critic_with_a_backward_hook_isn_t_batched(tmp_path):
     line = "list(agent.critics[1].modules())[-1].register_full_backward_hook(lambda layer, into, out: (-into[0],))"
     script = rewritten(name, tmp_path, (r"^( +)agent = Agent.*\n", rf"\g<0>\1{line}\n"))
     assert faults(script, CASES[name][1], "baseline+batched_values", updates=8) == []
+
+
+def test_tracing_a_gradient_leaves_none_as_it_is():
+    """In a process of its own, as the mend outlasts a run. Without it, the user's function fails."""
+    theirs = "def halve(x):\n    x.div_(2)\n\nprint(torch.compile(halve, backend='eager')(torch.ones(1)))\n"
+    traced_only = (r"graph = inductor\(.*", "pass")
+    result = launch(rewritten("dqn", Path(), traced_only, (r"\Z", theirs.replace("\n", r"\n"))), *toy("dqn"), "--compile")
+    assert result.stdout.endswith("None\n"), result.stderr
