@@ -1165,7 +1165,7 @@ def whole(path: Path) -> Iterator:
 
 def set_up(args: Args) -> None:
     """Check that this machine can do the run, and tune the process for it."""
-    with explain(f"Can't use --device {args.device}", "Use --device cpu. --cudagraphs needs --device cuda."):
+    with explain(f"Can't run this on {args.device}", "Give a device that works. --cudagraphs needs --device cuda."):
         device = torch.zeros(1, device=args.device).device
         if device.type == "cuda" or args.cudagraphs:
             torch.cuda.set_device(device)  # streams and graphs belong to the current device

@@ -589,7 +589,7 @@ def is_plain_mlp(net: nn.Module) -> bool:
     """Whether net is still Linear and ReLU by turns, with no hook or patch that batching would skip."""
     for m in net.modules():
         hooked = m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks
-        if hooked or getattr(m.forward, "__func__", None) is not type(m).forward or getattr(m, "bias", 0) is None:
+        if hooked or "forward" in vars(m) or m.forward.__name__ != "forward" or getattr(m, "bias", 0) is None:
             return False
     kinds = [type(m) for m in net.modules()]
     return kinds == [nn.Sequential, *[nn.Linear, nn.ReLU] * (len(kinds) // 2 - 1), nn.Linear]
@@ -1222,7 +1222,7 @@ def whole(path: Path) -> Iterator:
 
 def set_up(args: Args) -> None:
     """Check that this machine can do the run, and tune the process for it."""
-    with explain(f"Can't use --device {args.device}", "Use --device cpu. --cudagraphs needs --device cuda."):
+    with explain(f"Can't run this on {args.device}", "Give a device that works. --cudagraphs needs --device cuda."):
         device = torch.zeros(1, device=args.device).device
         if device.type == "cuda" or args.cudagraphs:
             torch.cuda.set_device(device)  # streams and graphs belong to the current device
