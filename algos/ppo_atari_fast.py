@@ -1339,14 +1339,14 @@ def parse_args(argv: list[str], recall: bool = True) -> Args:
 
 
 def respell(word: str) -> list[str]:
-    """--flag=False as --no-flag, and --flag=[64, 64] as --flag 64 64."""
+    """--flag=False as --no-flag, --flag=[64, 64] as --flag 64 64, and --flag=MyEnum.b as --flag=b."""
     name, _, value = word[2:].partition("=")
     kind = str(Args.__annotations__.get(name.replace("-", "_")))
     if "bool" in kind and value.lower() in ("true", "false"):
         return [f"--{name}" if value.lower() == "true" else f"--no-{name}"]
     if re.match("tuple|list", kind) and value.startswith("["):
         return [f"--{name}", *re.findall(r"[^][', ]+", value)]
-    return [word]
+    return [re.sub(r"=\w+\.", "=", word) if "<enum" in kind else word]
 
 
 if __name__ == "__main__":
