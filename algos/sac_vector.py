@@ -899,6 +899,7 @@ def prepare_workers() -> None:
     """A forked env would share its siblings' generators, and hang on torch's threads, which it doesn't inherit."""
 
     def start() -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the run, which needs its step to finish
         torch.set_num_threads(1)
         seed_all(np.random.randint(2**31))
 
@@ -907,6 +908,7 @@ def prepare_workers() -> None:
 
 def start(run: "Run", args: Args, envs: Envs, **parts: Any) -> None:
     """Open the run, which under --resume restores the parts and the env's own state."""
+    run.callback(lambda: run.signal and sys.exit(128 + run.signal))  # closing fails if the workers got it too
     run.callback(envs.close)
     if args.tf32:
         matmul = torch.backends.cuda.matmul
