@@ -103,6 +103,14 @@ def kept(module, kind):
     return made
 
 
+def saving_at_each_step(name):
+    """The script's module, as if each step took over a minute."""
+    module = load(name)
+    record = module.Run.record
+    module.Run.record = lambda run, *inputs: setattr(run, "next_checkpoint", 1) or record(run, *inputs)
+    return module
+
+
 def wrapped(name, folder, wrapper):
     """A copy whose make_env puts this around the env that it makes."""
     return rewritten(name, folder, (r"^        env = gym\.make(_vec)?\(args.*\n", rf"\g<0>    env = {wrapper}\n"))
@@ -157,6 +165,11 @@ def refusal(name, *flags, folder="refused"):
 
 def assert_same(a, b):
     torch.testing.assert_close(a, b, rtol=0, atol=0)
+
+
+def saving_often(seconds):
+    """An edit for `rewritten`."""
+    return r"np\.clip\(50 \* .*, 60, 600\)", str(seconds)
 
 
 def edited(name, folder, *replacements):

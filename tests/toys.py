@@ -30,6 +30,8 @@ OBSERVATIONS = {
     "tuple": spaces.Tuple([spaces.MultiBinary(2), spaces.MultiDiscrete([2, 3])]),
     "matrix": spaces.Box(0, 1, (2, 3), np.float64),
     "scalar": spaces.Box(0, 1, ()),
+    "bytes": spaces.Box(0, 255, (2, 2), np.uint8),
+    "nested bytes": spaces.Dict(a=spaces.Tuple([spaces.Box(0, 255, (2, 2), np.uint8)])),
     "sequence": spaces.Sequence(spaces.Discrete(2)),
 }
 
@@ -39,7 +41,10 @@ class Counter(gym.Env):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
 
-    def __init__(self, n=3, end="truncated", action="discrete", obs=None, offset=0, fault=None, render_mode=None):
+    def __init__(
+        self, n=3, end="truncated", action="discrete", obs=None, offset=0, fault=None, render_mode=None, pay=1
+    ):
+        self.pay = pay
         self.n, self.end, self.kind, self.offset, self.fault, self.render_mode = n, end, obs, offset, fault, render_mode
         self.action_space, self.steps, self.actions = ACTIONS[action], 0, []
         shape, dtype = ((36, 36), np.uint8) if obs == "image" else ((1,), np.float64)
@@ -63,7 +68,7 @@ class Counter(gym.Env):
         if self.fault == "raise" and self.steps == 29:
             raise OSError("the simulator broke")
         self.t, self.steps = self.t + 1, self.steps + 1
-        reward = {"reward": np.nan, "overflow": 1e38}.get(self.fault, 1) if self.steps >= 150 else 1
+        reward = {"reward": np.nan, "overflow": 1e38}.get(self.fault, 1) if self.steps >= 150 else self.pay
         over = self.t == self.n
         return (
             self.observe(),
@@ -360,3 +365,54 @@ class BadStart(Counter):
 for env in (Overflowing, Seeder, BadStart):
     gym.register(f"{env.__name__}-v0", env, disable_env_checker=True)
 gym.register("Lives-v0", lambda **kwargs: Lives(**kwargs), disable_env_checker=True)
+
+
+class Learner(Counter):
+    """Pays a gradient that it computes, which is 6."""
+
+    def step(self, action):
+        x = sys.modules["torch"].tensor(3.0, requires_grad=True)
+        x.square().backward()
+        obs, _, *rest = super().step(action)
+        return obs, x.grad.item(), *rest
+
+
+class Precise(Counter):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        sys.modules["torch"].set_default_dtype(sys.modules["torch"].float64)
+
+
+class Massless(Counter):
+    def __init__(self):
+        self.mass = {}["mass"]
+
+
+class Exploding(Counter):
+    """Once the file `explode` exists, its observations grow a millionfold at each step."""
+
+    def observe(self):
+        self.offset = 1e6 * (self.offset or 1) if os.path.exists("explode") else 0
+        return super().observe()
+
+
+class Curriculum(Counter):
+    """Its level rises at each step, and is its reward."""
+
+    def __init__(self, in_numpy=False, **kwargs):
+        super().__init__(pay=0, **kwargs)
+        self.in_numpy = in_numpy
+
+    def step(self, action):
+        self.pay += 1
+        return super().step(action)
+
+    def state_dict(self):
+        return {"level": np.int64(self.pay) if self.in_numpy else self.pay}
+
+    def load_state_dict(self, state):
+        self.pay = state["level"]
+
+
+for env in (Learner, Precise, Massless, Exploding, Curriculum):
+    gym.register(f"{env.__name__}-v0", env, disable_env_checker=True)

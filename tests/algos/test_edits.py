@@ -1,10 +1,11 @@
 """An edited copy does what its author wrote, in every mode, or stops and says how to write it."""
 
+import re
 import textwrap
 
 import pytest
 import torch
-from helpers import ALL, CASES, edited, faults, toy, train
+from helpers import ALL, CASES, edited, faults, launch, rewritten, toy, train
 from torch import nn
 
 from tools.common.arguments import parse
@@ -125,11 +126,10 @@ def test_a_tensor_rebound_at_every_step_is_followed_or_stops_capture(tmp_path, t
     assert "a new tensor at every call" in message and "copy_()" in message
 
 
-def test_a_value_that_keeps_recompiling_is_named(tmp_path, trace_only):
-    name = "dqn"
-    script = with_changes(name, tmp_path, {step: f"net[-1].scale = {1 + step / 100}" for step in range(48)})
-    with pytest.raises(Exception, match=r"keeps changing.*\.scale.*nn\.Buffer"):
-        train(script, "run", *toy(name), "--compile")
+def test_a_value_that_keeps_recompiling_is_named(tmp_path):
+    script = with_changes("dqn", tmp_path, {step: f"net[-1].scale = {1 + step / 100}" for step in range(48)})
+    said = launch(rewritten(script, tmp_path, (r"graph = inductor\(.*", "pass")), *toy("dqn"), "--compile").stderr
+    assert re.search(r"(?s)\.scale.*value above keeps changing. Make it an nn\.Buffer", said)
 
 
 @pytest.mark.parametrize("name", ["sac", "td3"])

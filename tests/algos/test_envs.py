@@ -1,11 +1,15 @@
 """Envs as people write them: their spaces, wrappers and habits."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from helpers import (
     ALL,
     CORE,
+    VECTOR,
     assert_same,
     checkpoint,
     column,
@@ -14,11 +18,14 @@ from helpers import (
     on,
     refusal,
     rows,
+    saving_at_each_step,
+    small,
     toy,
     train,
     wrapped,
 )
 
+from tools import command as cli
 from tools.common.loading import load
 from tools.policy.policy import Policy
 
@@ -144,7 +151,8 @@ def test_an_episode_that_says_nothing_has_failed(says):
     ("env", "habit"), [("Counter", {"fault": x}) for x in ("reward", "observation")] + [("BadStart", {"nan": 1})]
 )
 def test_a_nan_from_the_env_stops_the_run_with_a_clean_checkpoint(env, habit):
-    assert "NaN or infinite. Fix the env" in refusal("dqn", *toy("dqn", env, **habit), "--total-timesteps=200")
+    module = saving_at_each_step("dqn")
+    assert "NaN or infinite. Fix the env" in refusal(module, *toy("dqn", env, **habit), "--total-timesteps=200")
     saved = checkpoint("refused")
     assert saved["global_step"] in (149, 20) and saved["replay"]["rows"].isfinite().all()
 
@@ -168,3 +176,48 @@ def test_a_seed_fixes_a_run_on_a_real_env():
     for folder in "ab":
         train("sac", folder, *toy("sac"), *on("Pendulum-v1"))
     assert_same(checkpoint("a")["agent"], checkpoint("b")["agent"])
+
+
+def on_toy(name, env, **kwargs):
+    """Flags for a toy of single envs, in any script."""
+    return [*small(name), *toy(name, env, **kwargs)[:4], "--eval-episodes=1"]
+
+
+@pytest.mark.parametrize("name", [*ALL, *VECTOR])
+def test_an_env_that_calls_backward_trains_and_is_evaluated(name):
+    train(name, "run", *on_toy(name, "Learner"), "--no-batched-values" if "ppo" in name else "--lerp")
+    assert column("run", "eval/return_mean") == [first_return(Policy("run"))] == [18]
+
+
+@pytest.mark.parametrize("kind", ["bytes", "nested bytes"])
+@pytest.mark.parametrize("name", ["dqn", "ppo"])
+def test_a_wrapper_s_fractions_stay_where_its_space_says_bytes(name, kind, tmp_path):
+    scaled = "lambda x: torch.utils._pytree.tree_map(lambda part: 0 * part + 0.5, x)"
+    module = load(wrapped(name, tmp_path, f"gym.wrappers.TransformObservation(env, {scaled}, None)"))
+    env = module.Episodes(module.make_env(module.parse_args(toy(name, obs=kind))))
+    assert env.reset()[0].tolist() == env.step(0)[0].tolist() == [0.5] * 4
+
+
+@pytest.mark.parametrize("name", ["td3", "ppo_vector"])
+def test_an_env_that_never_ends_shows_its_return_so_far_and_is_reported(name, capsys):
+    train(name, "run", *on_toy(name, "Counter", n=10**9), "--eval-max-steps=5")
+    steps = 12 if name in VECTOR else 48
+    assert f"return {steps} so far" in capsys.readouterr().out
+    cli.main(["report", "run", "--out=report"])
+    assert json.loads(Path("report/summary.json").read_text())["rows"][0]["mean"] == steps
+
+
+@pytest.mark.parametrize("name", ["sac", "ppo", "ppo_vector"])
+def test_an_env_that_makes_float64_the_default_gets_one_line(name, request, tmp_path):
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    assert "default dtype" in refusal(name, *on_toy(name, "Precise")) and not any(tmp_path.iterdir())
+
+
+def test_an_error_in_the_env_s_init_is_given_with_its_type_and_line():
+    assert "('mass': KeyError at " in (message := refusal("dqn", "--env-id=toys:Massless-v0")) and "toys.py:" in message
+
+
+def test_small_returns_keep_their_digits(capsys):
+    train("dqn", "run", *toy("dqn", pay=0.0001234))
+    cli.main(["evaluate", "run"])
+    assert capsys.readouterr().out.count("return 0.0003702") == 3

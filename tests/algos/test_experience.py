@@ -12,7 +12,7 @@ from tools.common.loading import load
 def test_ppo_bootstraps_time_limits_only(end, batched):
     module, seen = load("ppo"), []
     learn, mlp = module.learn, module.mlp
-    module.learn = lambda update, data, args: seen.append(data[-1].clone()) or learn(update, data, args)
+    module.learn = lambda update, data, *more: seen.append(data[-1].clone()) or learn(update, data, *more)
 
     def valued(*sizes, gain):
         net = mlp(*sizes, gain=gain)

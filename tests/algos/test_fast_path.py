@@ -1,12 +1,13 @@
 """The fast path follows autograd's rarer uses or says why not, and leaves the process as it found it."""
 
 import types
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from helpers import CASES, at, build, faults, refusal, rewritten, toy, train
+from helpers import ALL, CASES, VECTOR, at, build, faults, launch, refusal, rewritten, rows, toy, train
 from torch import nn
 
 from tools.check import standin
@@ -46,12 +47,13 @@ def test_the_private_frame_hook_traces_a_method_once_and_is_then_taken_off():
 
 @pytest.mark.parametrize("step", [1, 150])
 @pytest.mark.parametrize("hook", HOOKS)
-def test_a_gradient_hook_is_followed_or_stops_a_capture(hook, step, tmp_path, trace_only):
-    script = rewritten("dqn", tmp_path, at(step, f"agent.q[0].weight.{hook}({HOOKS[hook]})"))
-    assert faults(script, CASES["dqn"][1], "compile", updates=24) == []
-    module = load(script)
+def test_a_gradient_hook_stops_a_graph_at_the_next_log_row(hook, step, tmp_path, trace_only):
+    module = load(rewritten("dqn", tmp_path, at(step, f"agent.q[0].weight.{hook}({HOOKS[hook]})")))
+    flags = [*toy("dqn"), "--total-timesteps=400", "--log-every=100"]
     with standin.fake_cuda():
-        assert "gradient hook" in refusal(module, *toy("dqn"), "--cudagraphs", "--total-timesteps=200")
+        for mode in ("compile", "cudagraphs"):
+            assert "gradient hook" in refusal(module, *flags, f"--{mode}", folder=mode)
+            assert rows(mode)[-1]["global_step"] == (99 if step == 1 else 198)
 
 
 def test_an_in_place_edit_of_data_compiles(tmp_path):
@@ -76,38 +78,73 @@ def test_a_trunk_that_is_given_twice_steps_once():
     assert weight.item() == pytest.approx(-0.01)
 
 
-def test_a_layer_that_is_thawed_later_says_what_to_do():
-    module, net = load("ppo"), nn.Linear(1, 1)
-    net.bias.requires_grad_(False)
-    optimizer = module.Optimizer(net.parameters(), 0.01)
-    net.bias.requires_grad_(True)
-    with pytest.raises(module.UserError, match="Make a new Optimizer"):
-        optimizer.step()
+def test_a_layer_that_is_thawed_later_trains():
+    net = nn.Linear(1, 1)
+    start = net.bias.requires_grad_(False).item()
+    optimizer = load("ppo").Optimizer(net.parameters(), 0.01)
+    net.bias.requires_grad_(True).sum().backward()
+    optimizer.step()
+    assert net.bias.item() == pytest.approx(start - 0.01)
 
 
-def test_a_captured_function_takes_fresh_arguments_and_writes_back():
+def test_param_groups_say_how_to_change_the_rate():
+    module = load("ppo")
+    with pytest.raises(module.UserError, match=r"optimizer.lr.fill_\(x\)"):
+        module.Optimizer(nn.Linear(1, 1).parameters(), 0.01).param_groups[0]["lr"] = 0.1
+
+
+def test_a_captured_function_reads_its_arguments_where_they_are_and_refuses_new_ones():
     module = load("sac")
 
-    class Sum(nn.Module):
-        def update(self, obs, total):
-            total += obs.sum()
-            return 2 * obs
+    def add(obs, total):
+        total += obs.sum()
+        return 2 * obs
 
-    obs, total = torch.arange(40.0).view(20, 2), torch.zeros(())
+    data, obs, total = torch.arange(40.0).view(20, 2), torch.zeros(2), torch.zeros(())
     with standin.fake_cuda():
-        update = module.speed_up(Sum().update, module.Args(cudagraphs=True))
-        assert [update(obs[[i]], total).tolist() for i in range(20)] == (2 * obs[:, None]).tolist()
-    assert total == 780
+        update = module.speed_up(add, module.Args(cudagraphs=True))
+        assert [update(obs.copy_(row), total).tolist() for row in data] == (2 * data).tolist()
+        assert total == 780
+        with pytest.raises(module.UserError, match="a new tensor at every call"):
+            [update(row, total) for row in data]
 
 
-def test_a_replay_marks_just_the_tensors_that_it_writes():
-    module, (read, written) = load("sac"), (torch.ones(2), torch.ones(2))
+def test_a_replay_counts_as_a_write():
+    module, tensor = load("sac"), torch.ones(2)
     with standin.fake_cuda(), mock.patch.object(standin.Graph, "replay") as replay:
-        graph = module.CudaGraph(lambda x, y: y.add_(x), ["x", "y"])
-        graph(read, written)
-        before = written._version
-        graph(read, written)
-    assert (replay.call_count, read._version, written._version) == (1, 0, before + 1)
+        graph = module.CudaGraph(lambda x: x.add_(1))
+        graph(tensor)
+        before = tensor._version
+        graph(tensor)
+    assert (replay.call_count, tensor._version) == (1, before + 1)
+
+
+@pytest.mark.parametrize("name", [*ALL, *VECTOR])
+def test_compile_brings_graphs_on_a_cuda_gpu_only(name):
+    modes = ["--compile --device=cuda:1", "--compile --device=cuda --no-cudagraphs", "--compile", "--device=cuda"]
+    assert [load(name).parse_args(mode.split()).cudagraphs for mode in modes] == [True, False, False, False]
+
+
+def test_python_s_noise_in_a_compiled_update_is_refused(tmp_path, trace_only):
+    script = rewritten("dqn", tmp_path, (r"loss.backward\(\)", "(random.uniform(0.5, 1.5) * loss).backward()"))
+    assert "made on the host" in refusal(script, *toy("dqn"), "--compile")
+
+
+def test_a_number_drawn_on_the_cpu_is_refused_in_a_gpu_s_graph():
+    module = load("sac")
+    with standin.fake_cuda(), pytest.raises(module.UserError, match="`rand` is made on the host"):
+        noisy = module.speed_up(lambda x: x * torch.rand(()), module.Args(cudagraphs=True, device="meta"))
+        noisy(torch.ones(2, device="meta"))
+
+
+def test_only_layers_with_thin_outputs_are_fused(trace_only, monkeypatch):
+    graphs = []
+    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graphs.append(graph) or graph)
+    module, net = load("sac"), nn.Sequential(nn.Linear(3, 16), nn.Linear(16, 1)).to("meta")
+    module.speed_up(lambda x: net(x), module.Args(compile=True, device="meta"))(x := torch.ones(4, 3, device="meta"))
+    linear = next(node.target for node in graphs[0].graph.nodes if node.op == "call_function")
+    ends = [linear(x, net[0].weight).grad_fn.name(), linear(net[0](x), net[1].weight).grad_fn.name()]
+    assert ends == ["MmBackward0", "SumBackward1"]
 
 
 def test_a_gpu_s_replay_has_every_row_at_each_update():
@@ -173,5 +210,7 @@ def test_tracing_a_gradient_leaves_none_as_it_is():
     """In a process of its own, as the mend outlasts a run. Without it, the user's function fails."""
     theirs = "def halve(x):\n    x.div_(2)\n\nprint(torch.compile(halve, backend='eager')(torch.ones(1)))\n"
     traced_only = (r"graph = inductor\(.*", "pass")
-    result = launch(rewritten("dqn", Path(), traced_only, (r"\Z", theirs.replace("\n", r"\n"))), *toy("dqn"), "--compile")
+    result = launch(
+        rewritten("dqn", Path(), traced_only, (r"\Z", theirs.replace("\n", r"\n"))), *toy("dqn"), "--compile"
+    )
     assert result.stdout.endswith("None\n"), result.stderr

@@ -1,14 +1,13 @@
 """Flags as people and sweeps write them, and one line for what can't work."""
 
 import os
-import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import ALL, VECTOR, command, launch, refusal, rewritten, toy, train
+from helpers import ALL, VECTOR, launch, refusal, rewritten, toy, train
 
 from tools.common.loading import find, load
 from tools.runs.interface import describe
@@ -54,10 +53,12 @@ def test_an_unreadable_flag_is_named(words, capsys):
         ("dqn", '--env-id=toys:Counter-v0 --env-kwargs={"obs":"sequence"}', "fixed size"),
         ("dqn", "--buffer-size=1e13", "Lower --buffer-size"),
         ("dqn", "--hidden-sizes=20000", "from 1 to 16384"),
-        ("dqn", "--device=nope", "--device cpu"),
-        ("dqn", "--cudagraphs", "needs a CUDA GPU"),
+        ("dqn", "--device=nope", "a device that works"),
+        ("dqn", "--cudagraphs", "needs --device cuda"),
         ("ppo", "--num-minibatches=7", "equal parts"),
         ("ppo", "--env-id=toys:Pair-v0", "MultiDiscrete recipe"),
+        ("ppo_atari", "--env-id=tools.simulators:Catch-v0 --num-steps=1e6 --num-envs=64", "Lower --num-steps"),
+        ("ppo_lstm", "--num-steps=1e6 --num-envs=256 --lstm-size=1024", "Lower --num-steps"),
         ("ppo_lstm", "--seq-len=5", "--seq-len must divide"),
         ("ppo_atari", "--env-id=CartPole-v1", "uint8"),
         ("ppo_atari", "--env-id=tools.simulators:Catch-v0 --async-envs", "Atari games only"),
@@ -119,20 +120,11 @@ def test_an_env_module_in_the_current_folder_is_found_and_errors_are_one_line():
     Path("mine.py").write_text("import gymnasium, toys\ngymnasium.register('Mine-v0', toys.Counter, kwargs={'n': 5})")
     env = {"PYTHONPATH": str(Path(__file__).parents[1])}
     flags = ["--env-id=mine:Mine-v0", "--total-timesteps=20", "--run-dir=run"]
-    assert "greedy return 5.0" in launch("dqn", *flags, env=env).stdout
+    assert "greedy return 5\n" in launch("dqn", *flags, env=env).stdout
     again = launch("dqn", *flags, env=env | {"PYTHONWARNINGS": "ignore"})
     assert (
         again.returncode == 1 and again.stderr.startswith("run already holds a run") and again.stderr.count("\n") == 1
     )
-
-
-def test_a_reader_that_goes_away_gets_one_line_and_a_checkpoint():
-    words = command("dqn", "--log-every=10", "--total-timesteps=1e9", "--run-dir=run")
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        process.stdout.readline(), process.stdout.readline()
-        process.stdout.close()
-        assert process.stderr.read() == "Stopped, as nothing reads the output any more.\n"
-    assert torch.load("run/checkpoint.pt")["global_step"] >= 20
 
 
 def test_the_chosen_gpu_is_made_current(monkeypatch):

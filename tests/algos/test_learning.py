@@ -30,7 +30,7 @@ def greedy_return(name, flags, folder):
 
 
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.quick("td3", "dqn", "ppo box")
+@pytest.mark.quick("sac", "td3", "dqn", "ppo box")
 def test_learns(task, tmp_path):
     flags, bar = TASKS[task]
     assert greedy_return(task.split()[0], flags, tmp_path) > bar

@@ -10,9 +10,10 @@ from helpers import ALL, CASES, build, checkpoint, faults, toy, train
 from torch import nn
 
 from tools.check import check, standin
-from tools.common.arguments import mode_flags, parse
+from tools.common.arguments import mode_flags, parse, true_mode
 from tools.common.loading import load
 from tools.runs.interface import describe
+from tools.study import settings
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -40,17 +41,38 @@ def test_plain_critics_stay_batched_when_traced(name="td3", layers=3):
     assert [node.target for node in graphs[0].graph.nodes].count(nn.functional.linear) == layers  # and not 12
 
 
-def test_onednn_keeps_float32_or_is_refused():
+def test_onednn_keeps_float32():
     module, (a, b) = load("sac"), torch.randn(2, 2, 256, 256)
-    before = torch.backends.mkldnn.matmul.fp32_precision
+    if not module.Args().onednn:
+        pytest.skip("oneDNN is for AMD's CPUs with AVX-512")
     with contextlib.ExitStack() as run:
-        if module.has_onednn(module.Args()):
-            module.use_onednn(run)
-            assert (a @ b - a.double() @ b.double()).abs().max() < 2e-4  # bf16 would be off by about 0.2
-        rounding = mock.patch.object(torch.Tensor, "__matmul__", lambda x, y: x.bfloat16().float())
-        with rounding, pytest.raises(module.UserError, match="--no-onednn"):
-            module.use_onednn(run)
+        module.use_onednn(run)
+        assert (a @ b - a.double() @ b.double()).abs().max() < 2e-4  # bf16 would be off by about 0.2
+
+
+def test_onednn_is_refused_where_it_would_round():
+    module, before = load("sac"), torch.backends.mkldnn.matmul.fp32_precision
+    rounding = mock.patch.object(torch.Tensor, "__matmul__", lambda x, y: x.bfloat16().float())
+    with contextlib.ExitStack() as run, rounding, pytest.raises(module.UserError, match="--no-onednn"):
+        module.use_onednn(run)
     assert torch.backends.mkldnn.matmul.fp32_precision == before
+
+
+def test_sac_s_captured_update_matches_at_a_high_polyak_rate():
+    assert faults("sac", ["--tau=0.5"], "cudagraphs", updates=16) == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "in_check", "in_report"),
+    [
+        ("compile", "compile+cudagraphs", "compile+cudagraphs"),
+        ("compile+no_cudagraphs", "compile+no_cudagraphs", "compile+no_cudagraphs"),
+        ("baseline+compile", "baseline+compile", "baseline+compile"),
+    ],
+)
+def test_a_mode_on_a_gpu_is_named_truly(flags, in_check, in_report):
+    args = load("sac").parse_args([*mode_flags(flags), "--device=cuda:1"])
+    assert (true_mode(flags, args), settings.mode(vars(args))) == (in_check, in_report)
 
 
 @pytest.mark.parametrize(

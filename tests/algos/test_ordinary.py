@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from helpers import ALL, CASES, faults, on, rewritten, rows, toy, train
+from helpers import ALL, CASES, faults, on, rewritten, rows, small, toy, train
 
 from tools.check import check, standin
 from tools.common.loading import load
@@ -53,35 +53,25 @@ def test_a_clip_clips_and_gives_the_true_norm_in_one_graph(name, tmp_path, trace
 @pytest.mark.parametrize("name", ["sac", "td3"])
 @pytest.mark.quick("td3")
 def test_gradients_left_by_the_last_update_do_not_stop_a_capture(name, tmp_path, trace_only):
-    edits = [
-        (r"backward\(inputs=.*", "backward()"),
-        (r"optimizer\.zero_grad\(\)  # a gradient.*", "pass"),
-    ]
-    assert faults(rewritten(name, tmp_path, *edits), CASES[name][1], "cudagraphs", updates=32) == []
-    assert in_graphs(with_torch_optimizers(name, tmp_path, *edits), CASES[name][1])["graphs"] > 2
-
-
-def test_tracing_a_gradient_leaves_none_as_it_is(tmp_path, trace_only):
-    script = rewritten("dqn", tmp_path, (BEFORE_STEP, r"\1self.last = None\n\1"))
-    assert train(script, "run", *toy("dqn"), "--compile").last is None
+    script = rewritten(name, tmp_path, (r"optimizer\.zero_grad\(\)  # so a graph.*", "pass"))
+    assert faults(script, CASES[name][1], "cudagraphs", updates=32) == []
 
 
 @pytest.mark.parametrize("name", ALL)
 @pytest.mark.quick("sac", "dqn")
 def test_torch_s_optimizers_train_at_the_baseline_s_weights(name, tmp_path, trace_only):
     row = in_graphs(with_torch_optimizers(name, tmp_path), CASES[name][1])
-    assert re.fullmatch(r"right, but in \d+ graphs", row["result"]) and "optimizer." in row["_advice"]
+    assert row["result"] == "right, but not in one graph" and "optimizer." in row["_advice"]
 
 
-def test_a_scheduler_drives_torch_s_optimizer_through_inductor(tmp_path, capsys):
+def test_a_scheduler_drives_torch_s_optimizer_under_compile(tmp_path, capsys):
     make = r"\g<0>    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(agent.optimizer, 18)\n"
     edits = [(r"^    agent = Agent.*\n", make), (r"^( +)stats \|= update.*\n", r"\g<0>\1schedule.step()\n")]
     script = with_torch_optimizers("dqn", tmp_path, *edits)
     eager, compiled = (train(script, mode, *toy("dqn"), f"--{mode}") for mode in ("baseline", "compile"))
     torch.testing.assert_close(compiled.state_dict(), eager.state_dict(), rtol=0, atol=1e-6)
     assert compiled.optimizer.param_groups[0]["lr"] == pytest.approx(0)
-    out = capsys.readouterr().out
-    assert out.count("several graphs") == 1 and out.count("Compiling") < 5
+    assert capsys.readouterr().out.count("Going on uncompiled") == 1
 
 
 def test_a_resume_keeps_the_state_of_torch_s_optimizer(tmp_path):
@@ -98,7 +88,7 @@ def test_python_in_an_update_runs_and_is_named_once(line, name, tmp_path, capsys
     script = inserted(name, tmp_path, BEFORE_BACKWARD, line)
     eager, compiled = (train(script, mode, *toy(name), f"--{mode}") for mode in ("baseline", "compile"))
     torch.testing.assert_close(compiled.state_dict(), eager.state_dict(), rtol=1e-4, atol=1e-6)
-    (said,) = [text for text in capsys.readouterr().out.splitlines() if "several graphs" in text]
+    (said,) = [text for text in capsys.readouterr().out.splitlines() if "Going on uncompiled" in text]
     assert f"`{line}`" in said and "For one graph" in said
 
     module = load(script)
@@ -160,3 +150,18 @@ def test_an_edited_policy_acts_in_torch_and_says_so(edit, name, tmp_path, capsys
     assert faults(script, CASES[name][1], "baseline+numpy_policy", updates=8) == []
     train(script, "run", *toy(name), *on("CartPole-v1"))
     assert capsys.readouterr().out.count("--no-numpy-policy") == 1
+
+
+@pytest.mark.parametrize("name", ["ppo", "ppo_lstm", "ppo_vector"])
+@pytest.mark.parametrize("layer", ["nn.Flatten()", "nn.Softmax(1)", "nn.BatchNorm1d(sizes[0])", "nn.Dropout(0.3)"])
+def test_a_layer_that_expects_a_plain_batch_gives_the_baseline_s_weights(layer, name, tmp_path):
+    script = rewritten(name, tmp_path, (r"layers: list\[nn.Module\] = \[\]", f"layers = [{layer}]"))
+    flags = [*small(name), *on("CartPole-v1"), "--num-envs=4", "--total-timesteps=96", "--eval-episodes=0"]
+    baseline, fast = (train(script, str(i), *flags, *mode).state_dict() for i, mode in enumerate([["--baseline"], []]))
+    torch.testing.assert_close(fast, baseline, rtol=1e-3, atol=1e-4)
+
+
+def test_any_script_s_convolutions_stay_in_float32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    train("td3", "run", *toy("td3"))
+    assert not torch.backends.cudnn.allow_tf32

@@ -90,7 +90,7 @@ def test_a_recipe_keeps_its_state_across_a_resume(title, tmp_path, stand_ins):
     runs = kept(module, "Run")
     train(module, "run", *flags, "--total-timesteps=96")
     train(module, "run", *flags, "--total-timesteps=96")  # which restores, and trains no more
-    first, second = ({name: part.state_dict() for name, part in run.parts.items()} for run in runs)
+    first, second = ({name: part.state_dict() for name, part in run.parts().items()} for run in runs)
     assert_same(second, first)
     assert (runs[1].kept, runs[1].updates) == (runs[0].kept, runs[0].updates)
     train(module, "run", *flags, "--total-timesteps=144")
@@ -138,7 +138,7 @@ def test_a_scheduler_drives_our_rate(tmp_path):
     module, rates = load(recipe("A learning rate schedule", tmp_path)), []
     module.Agent.update = lambda agent, replay: rates.append(agent.optimizer.lr.item()) or {}
     record = module.Run.record
-    module.Run.record = lambda run, step, stats: record(run, step, stats) or (step == 30 and sys.exit())
+    module.Run.record = lambda run, step, stats: setattr(run, "signal", step == 30) or record(run, step, stats)
     with pytest.raises(SystemExit):
         train(module, "run", *toy("dqn"), "--learning-rate=0.1")
     train(module, "run", "--resume")

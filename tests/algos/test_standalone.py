@@ -32,11 +32,17 @@ def test_a_script_needs_only_what_it_declares(name):
     source = find(name).read_text()
     nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
     imported = {(getattr(node, "module", None) or node.names[0].name).split(".")[0] for node in nodes}
-    five = {"torch", "gymnasium", "numpy", "tyro", "wandb"}
-    assert imported - sys.stdlib_module_names - {"filelock", "ale_py"} == five  # torch installs filelock
+    assert imported - sys.stdlib_module_names - {"ale_py"} == {
+        "torch",
+        "gymnasium",
+        "numpy",
+        "tyro",
+        "wandb",
+        "filelock",
+    }
     declared = tomllib.loads("\n".join(line[2:] for line in source.split("# ///")[1].splitlines()[1:]))["dependencies"]
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert declared == project["dependencies"][:5] + project["optional-dependencies"]["atari"] * ("atari" in name)
+    assert declared == project["dependencies"][:6] + project["optional-dependencies"]["atari"] * ("atari" in name)
 
 
 @pytest.mark.parametrize("name", [*ALL, *VECTOR])

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, build, checkpoint, kept, on, refusal, rewritten, rows, toy, train
+from helpers import assert_same, build, checkpoint, first_return, kept, on, refusal, rewritten, rows, toy, train
 
 from tools.common.loading import load
+from tools.policy.policy import Policy
 
 PIXELS = ["ppo_atari", "dqn_atari"]
 BREAKOUT = ["--env-id=BreakoutNoFrameskip-v4", "--hidden-sizes=8"]
@@ -122,7 +123,7 @@ def test_memory_is_torch_s_lstm_and_resets():
 @pytest.mark.parametrize("batched", [True, False])
 def test_lstm_replays_its_rollout_and_bootstraps_from_the_episode_s_own_state(batched):
     module, seen = load("ppo_lstm"), []
-    module.learn = lambda update, data, args: seen.append(data) or {}
+    module.learn = lambda update, data, *_: seen.append(data) or {}
     flags = ["--num-envs=2", "--num-steps=8", "--seq-len=4", "--gamma=0.9", "--gae-lambda=1", "--total-timesteps=32"]
     agent = train(module, "run", *toy("ppo_lstm"), *flags, f"--batched-values={batched}")
     obs, goes_on, state, _, _, value, _, returns = seen[-1]  # this second rollout begins mid-episode, at t = 2
@@ -131,3 +132,17 @@ def test_lstm_replays_its_rollout_and_bootstraps_from_the_episode_s_own_state(ba
     torch.testing.assert_close(value.flatten(), values[t])
     torch.testing.assert_close(returns.flatten()[t == 2], (1 + 0.9 * values[3]).expand(6))
     torch.testing.assert_close(agent.critic(agent.memory.unroll(obs, goes_on, state[:, 0])).flatten(), values[t])
+
+
+def test_a_run_on_the_ale_s_threads_opens_and_resumes_without_them():
+    flags = [*toy("ppo_atari"), "--env-id=Breakout-v4", '--env-kwargs={"max_num_frames_per_episode": 400}']
+    train("ppo_atari", "run", *flags, "--async-envs")
+    assert first_return(Policy("run")) == rows("run")[-1]["eval/return_mean"]
+    train("ppo_atari", "run", "--resume", "--no-async-envs", "--total-timesteps=60")
+    assert checkpoint("run")["global_step"] == 60
+
+
+@pytest.mark.parametrize("name", PIXELS)
+def test_frames_that_a_wrapper_has_scaled_are_refused(name, tmp_path):
+    scaling = r"\g<0>    env = gym.wrappers.TransformObservation(env, lambda x: x / 255, None)\n"
+    assert "uint8" in refusal(rewritten(name, tmp_path, (r"^    env = .*make_frames.*\n", scaling)), *toy(name))

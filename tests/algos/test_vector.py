@@ -325,7 +325,7 @@ def test_inductor_compiles_the_pendulums_to_the_baseline_s_rollout():
     ("line", "named"),
     [
         ("over = over | bool(over.any())", "`over = over | bool(over.any())`"),
-        ("self.speed = self.speed + 0", "env_speed'] is a new tensor"),
+        ("self.speed = self.speed + 0", "a new tensor at every call"),
     ],
 )
 def test_an_env_that_can_t_join_the_graph_is_refused_with_its_line(line, named, tmp_path, monkeypatch):

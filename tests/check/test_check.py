@@ -7,6 +7,7 @@ import pytest
 from helpers import CASES, benchmark, faults, rewritten
 
 from tools import command as cli
+from tools.common.loading import ROOT
 
 OPTIMIZER = r"^ +self\.optimizer = .*(?=\)$)"
 NO_GUARDS = [(r"guard_filter_fn=\w+", "guard_filter_fn=lambda guards: [False] * len(guards)")]
@@ -40,8 +41,8 @@ PLANTED = {  # the edits to dqn_fast.py, the mode that must notice, and what it 
     "a rebound tensor": (NO_RECAPTURE + at(155, FLIP.replace(".q", ".target_q")), "cudagraphs", "step 160"),
     "a second optimizer's weight decay": (only_compiled({"weight_decay": 0.01}), "compile", "from step 110 on"),
     "a second optimizer's betas": (only_compiled({"betas": (0.89, 0.999)}), "compile", "differs"),
-    "wrong Polyak": ([(r"(_foreach_lerp_\(.*)args\.tau", r"\g<1>0.4")], "eager", "target_q.0.bias"),
-    "a Python bound": ([(r"% self\.size", "% min(self.count, self.capacity)")], "compile", "replay.count"),
+    "wrong Polyak": ([(r"lerp_\(source, args\.tau", "lerp_(source, 0.4")], "eager", "target_q.0.bias"),
+    "a Python bound": ([(r"% self\.size", "% min(self.count, self.capacity)")], "compile", "keeps changing"),
     "a stray tensor": (in_init("self.scale = torch.ones(2)"), "cudagraphs", "scale would stay"),
     "a wrong value after a break": (
         in_update("print(q); loss = loss + self.args.compile * q.sum()"),
@@ -61,11 +62,11 @@ def test_check_names_a_planted_fault(fault, tmp_path, trace_only):
 
 
 @pytest.mark.parametrize("line", ["print(loss)", "loss = loss + q.mean().item()", "loss = loss + q[q > 0].sum()"])
-def test_check_tells_several_graphs_from_wrong(line, tmp_path, capsys, trace_only):
+def test_check_tells_a_broken_graph_from_wrong(line, tmp_path, capsys, trace_only):
     script = rewritten("dqn", tmp_path, *in_update(line))
     cli.main(["check", script, "--updates=8", "--modes", "compile", "cudagraphs", "--", "--hidden-sizes=8"])
     out = capsys.readouterr().out
-    assert re.search(r"compile +\| right, but in \d graphs", out) and "stops: needs one graph" in out
+    assert re.search(r"compile +\| right, but not in one graph", out) and "stops: needs one graph" in out
     assert out.count(f"`{line}`") == 1
 
 
@@ -84,3 +85,9 @@ def test_steps_reach_a_late_edit_and_check_says_how_far_it_looked(tmp_path):
     )
     assert short.returncode == 0 and re.search(r"Looked at the first 5\d\d env steps", short.stdout)
     assert long.returncode == 1 and "at step 5000" in long.stderr and "Traceback" not in long.stderr
+
+
+@pytest.mark.parametrize("case", ["sac", "ppo", "ppo_vector"])
+def test_a_copy_of_a_released_script_passes(case, trace_only):
+    name = case if "vector" in case else f"{case}_fast"
+    assert faults(str(ROOT / "tests/format-3" / name / "script.py"), CASES[case][1], updates=8) == []

@@ -62,8 +62,8 @@ def test_a_long_episode_is_cut_aloud_and_a_flag_lifts_the_cut(capsys):
     cli.main(["evaluate", "run", "--episodes=1"])
     cli.main(["evaluate", "run", "--episodes=1", "--max-steps=20000"])
     cut, whole = capsys.readouterr().out.splitlines()[-2:]
-    assert "10000.0" in cut and "1 cut off at 10,000 steps" in cut
-    assert "10001.0" in whole and "cut" not in whole
+    assert "return 10000 " in cut and "1 cut off at 10,000 steps" in cut
+    assert "return 10001 " in whole and "cut" not in whole
 
 
 def test_success_is_given_at_the_end_and_at_any_step(capsys):

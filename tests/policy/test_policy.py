@@ -38,7 +38,7 @@ def test_a_plain_loop_gets_the_return_that_the_run_logged(name, tmp_path, capsys
     assert play(policy, env) == play(policy, env) == pytest.approx(logged)
     capsys.readouterr()
     cli.main(["evaluate", "run"])
-    assert f"greedy return {logged:.1f} " in capsys.readouterr().out
+    assert f"greedy return {logged:.5g} " in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -124,7 +124,7 @@ def test_epsilon_is_the_share_of_random_actions():
 def test_evaluate_films_a_saved_run(tmp_path, capsys):
     train("td3", "run", *toy("td3"))
     cli.main(["evaluate", "run", "--episodes=2", "--video=film", "--sample"])
-    assert "sampled return 3.0 +/- 0.0, 2 episodes" in capsys.readouterr().out
+    assert "sampled return 3 +/- 0, 2 episodes" in capsys.readouterr().out
     assert next((tmp_path / "film").glob("*.mp4")).stat().st_size > 0
 
 

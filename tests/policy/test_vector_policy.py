@@ -17,6 +17,7 @@ from helpers import (
     counting,
     launch,
     rewritten,
+    saving_often,
     train,
     wait_for,
     wandb_history,
@@ -88,7 +89,7 @@ def test_a_torch_env_gets_its_kind_of_action():
 @pytest.mark.quick("ppo_vector")
 def test_a_lab_s_env_goes_from_training_through_a_kill_to_export(name, tmp_path):
     """Each step is a process, and Robots allows each only one env."""
-    often = rewritten(name, tmp_path, (r"saved_at \+ 600", "saved_at + 1"))
+    often = rewritten(name, tmp_path, saving_often(1))
     flags = ["--env-id=batched:Robots-v0", "--actor-obs=policy", "--num-envs=32", "--hidden-sizes=16", "--track"]
     flags += ["--run-dir=run", "--log-every=256", "--eval-every=5120", "--total-timesteps=1e9", "--compile"]
     with subprocess.Popen(command(often, *flags)) as process:
@@ -106,7 +107,7 @@ def test_a_lab_s_env_goes_from_training_through_a_kill_to_export(name, tmp_path)
     assert sum(row.get("charts/nan_rows", 0) for row in history) in (1, 2)
     assert column("run", "eval/success_rate")[-1] == 1
     said = benchmark("evaluate", "run").stdout
-    assert f"return {column('run', 'eval/return_mean')[-1]:.1f} " in said and "1.00 at the end, 1.00 at any" in said
+    assert f"return {column('run', 'eval/return_mean')[-1]:.5g} " in said and "1.00 at the end, 1.00 at any" in said
     assert "return -8" in benchmark("evaluate", "run", '--env-kwargs={"level": 10}').stdout
 
     assert benchmark("export", "run", "--steps=10").returncode == 0

@@ -74,7 +74,7 @@ def test_its_own_script_resumes_it_and_today_s_says_so(name):
     before = contents(stored(name))
     if name not in FORMAT_3:
         message = refusal(legacy.algorithm(logs.read_config(Path("old"))), "--resume", folder="old")
-        assert "`python old/script.py --run-dir old --resume`" in message and contents("old") == before
+        assert "Use its script.py" in message and contents("old") == before
     train(load("old/script.py"), "old", "--resume", "--total-timesteps=72")
     assert checkpoint("old")["global_step"] == 72
 
@@ -86,6 +86,8 @@ def test_today_s_script_opens_and_resumes_format_3(name):
     finished = train(script, "old", "--resume")
     assert_same(finished.state_dict(), checkpoint("old")["agent"])
     assert contents("old") == before
+    returns = column("old", "charts/episodic_return")
+    assert not returns or finished.recent_return == pytest.approx(np.mean(returns[-20:]))
     log = rows("old")
     train(script, "old", "--resume", "--total-timesteps=72")
     assert checkpoint("old")["global_step"] == 72 and rows("old")[: len(log)] == log

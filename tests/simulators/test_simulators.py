@@ -102,7 +102,7 @@ def test_the_real_maniskill_trains_resumes_is_evaluated_and_exports(tmp_path):
         assert f"from step {steps - 128}" in result.stdout and result.returncode == 0, result.stderr
     assert {*column("run", "charts/episodic_length")} == {50} and column("run", "eval/success_rate") == [0] * 4
     said = benchmark("evaluate", "run").stdout
-    assert f"return {column('run', 'eval/return_mean')[-1]:.1f} " in said and "success rate 0.00" in said
+    assert f"return {column('run', 'eval/return_mean')[-1]:.5g} " in said and "success rate 0.00" in said
     assert "acted as the policy does" in benchmark("export", "run", "--steps=60").stdout
 
 

@@ -97,7 +97,9 @@ def judge(path: Path, flags: list[str], mode: str, options: Options, shortened: 
         fault = next(mistakes.stray_tensors(run.fast.agent), "")
     row: output.Row = {"mode": arguments.true_mode(mode, args) + " (stand-in)" * stand_in}
     row["result"] = "FAIL" if fault else "ok"
-    advice = re.search(r"(?:needs one graph, and|half the speed:|Going on uncompiled:) (.*)", fault + "\n" + said.getvalue())
+    advice = re.search(
+        r"(?:needs one graph, and|half the speed:|Going on uncompiled:) (.*)", fault + "\n" + said.getvalue()
+    )
     if "needs one graph" in fault:  # nothing is wrong with what it computes
         row["result"] = "stops: needs one graph"
         fault = ""
