@@ -631,7 +631,7 @@ class Episodes(gym.Wrapper):
 
     def step(self, action: Any) -> tuple:
         obs, reward, terminated, truncated, info = unseeded(self.env.step, action)
-        reward = float(np.asarray(reward).item())  # some envs give an array of one
+        reward = float(reward if isinstance(reward, float) else np.asarray(reward).item())  # it may be an array of one
         return self.observe(obs, reward), reward, terminated, truncated, info
 
     def observe(self, obs: Any, reward: float = 0) -> np.ndarray:

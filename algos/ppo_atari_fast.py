@@ -129,7 +129,8 @@ def action_units(args: Args, box: gym.spaces.Box) -> tuple:
     radius = (high - low) / 2
     near_unit = (abs(centre) <= 0.5) & (radius >= 0.25) & (radius <= 3)
     unscaled = near_unit | (radius > 1e18)  # such bounds only clip, as in CleanRL
-    return np.where(unscaled, np.clip(0, low, high), centre), np.where(unscaled, 1, radius)
+    centre = np.where(unscaled, np.clip(0, low, high), centre)
+    return tuple(np.array([centre, np.where(unscaled, 1, radius)], np.float32))  # float64 would slow each step
 
 
 def linear(n_in: int, n_out: int, gain: float = math.sqrt(2)) -> nn.Linear:
@@ -348,7 +349,7 @@ class Rollout:
         """The rollout as Agent.update takes it: six fields of T * N rows."""
         agent = self.agent
         if self.batched:  # SPEED: one big pass, where `play` would make one at each step
-            log_prob, value, _ = self.score(np.concatenate(self.features), np.concatenate(self.action))  # [T * N]
+            log_prob, value, _ = self.score(*[x.reshape(-1, *x.shape[2:]) for x in (self.features, self.action)])
             self.log_prob = log_prob.view_as(self.log_prob)
             self.value = value.view_as(self.value)
 
@@ -912,7 +913,7 @@ class Episodes(gym.Wrapper):
 
     def step(self, action: Any) -> tuple:
         obs, reward, terminated, truncated, info = unseeded(self.env.step, action)
-        reward = float(np.asarray(reward).item())  # some envs give an array of one
+        reward = float(reward if isinstance(reward, float) else np.asarray(reward).item())  # it may be an array of one
         return self.observe(obs, reward), reward, terminated, truncated, info
 
     def observe(self, obs: Any, reward: float = 0) -> np.ndarray:

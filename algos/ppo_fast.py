@@ -147,7 +147,8 @@ def action_units(args: Args, box: gym.spaces.Box) -> tuple:
     radius = (high - low) / 2
     near_unit = (abs(centre) <= 0.5) & (radius >= 0.25) & (radius <= 3)
     unscaled = near_unit | (radius > 1e18)  # such bounds only clip, as in CleanRL
-    return np.where(unscaled, np.clip(0, low, high), centre), np.where(unscaled, 1, radius)
+    centre = np.where(unscaled, np.clip(0, low, high), centre)
+    return tuple(np.array([centre, np.where(unscaled, 1, radius)], np.float32))  # float64 would slow each step
 
 
 def linear(n_in: int, n_out: int, gain: float = math.sqrt(2)) -> nn.Linear:
@@ -337,7 +338,7 @@ class Rollout:
         """The rollout as Agent.update takes it: six fields of T * N rows."""
         agent = self.agent
         if self.batched:  # SPEED: one big pass, where `play` would make one at each step
-            log_prob, value, _ = self.score(np.concatenate(self.obs), np.concatenate(self.action))  # [T * N]
+            log_prob, value, _ = self.score(*[x.reshape(-1, *x.shape[2:]) for x in (self.obs, self.action)])
             self.log_prob = log_prob.view_as(self.log_prob)
             self.value = value.view_as(self.value)
 
@@ -754,7 +755,7 @@ def scaled(env: gym.Env, centre: Any, radius: Any) -> gym.Env:
 
 
 class Episodes(gym.Wrapper):
-    """Gives flat float32 observations and float rewards, and reports episodes in the env's own reward."""
+    """Gives flat float32 copies of observations, and float rewards. It reports episodes in the env's own reward."""
 
     def __init__(self, env: Any) -> None:
         if env.has_wrapper_attr("obs_rms"):
@@ -780,11 +781,11 @@ class Episodes(gym.Wrapper):
 
     def step(self, action: Any) -> tuple:
         obs, reward, terminated, truncated, info = unseeded(self.env.step, action)
-        reward = float(np.asarray(reward).item())  # some envs give an array of one
+        reward = float(reward if isinstance(reward, float) else np.asarray(reward).item())  # it may be an array of one
         return self.observe(obs, reward), reward, terminated, truncated, info
 
     def observe(self, obs: Any, reward: float = 0) -> np.ndarray:
-        obs = flat(self.space, obs)
+        obs = np.array(obs if type(self.space) is gym.spaces.Box else flat(self.space, obs), np.float32).ravel()
         if not math.isfinite(sum(obs.tolist(), reward)):
             raise UserError("A reward or observation is NaN or infinite. Fix the env, or lower the learning rate.")
         return obs
@@ -808,11 +809,11 @@ class Episodes(gym.Wrapper):
 
 
 def flat(space: Any, x: Any) -> np.ndarray:
-    """A copy, as some envs reuse their array. gym's flatten would round a wrapper's fractions to a Box's own type."""
-    if isinstance(space, (gym.spaces.Dict, gym.spaces.Tuple)):
+    """As gym's flatten, which would round a wrapper's fractions to a Box's own type."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         parts = enumerate(space) if isinstance(space, gym.spaces.Tuple) else space.items()
         return np.concatenate([flat(part, x[key]) for key, part in parts])
-    return np.array(x if isinstance(space, gym.spaces.Box) else gym.spaces.flatten(space, x), np.float32).ravel()
+    return np.ravel(x) if isinstance(space, gym.spaces.Box) else gym.spaces.flatten(space, x)
 
 
 def play(agent: Agent, args: Args, _training_env: object) -> Iterator[dict]:

@@ -561,7 +561,7 @@ def scaled(env: gym.Env, centre: Any, radius: Any) -> gym.Env:
 
 
 class Episodes(gym.Wrapper):
-    """Gives flat float32 observations and float rewards, and reports episodes in the env's own reward."""
+    """Gives flat float32 copies of observations, and float rewards. It reports episodes in the env's own reward."""
 
     def __init__(self, env: Any) -> None:
         if env.has_wrapper_attr("obs_rms"):
@@ -587,11 +587,11 @@ class Episodes(gym.Wrapper):
 
     def step(self, action: Any) -> tuple:
         obs, reward, terminated, truncated, info = unseeded(self.env.step, action)
-        reward = float(np.asarray(reward).item())  # some envs give an array of one
+        reward = float(reward if isinstance(reward, float) else np.asarray(reward).item())  # it may be an array of one
         return self.observe(obs, reward), reward, terminated, truncated, info
 
     def observe(self, obs: Any, reward: float = 0) -> np.ndarray:
-        obs = flat(self.space, obs)
+        obs = np.array(obs if type(self.space) is gym.spaces.Box else flat(self.space, obs), np.float32).ravel()
         if not math.isfinite(sum(obs.tolist(), reward)):
             raise UserError("A reward or observation is NaN or infinite. Fix the env, or lower the learning rate.")
         return obs
@@ -615,11 +615,11 @@ class Episodes(gym.Wrapper):
 
 
 def flat(space: Any, x: Any) -> np.ndarray:
-    """A copy, as some envs reuse their array. gym's flatten would round a wrapper's fractions to a Box's own type."""
-    if isinstance(space, (gym.spaces.Dict, gym.spaces.Tuple)):
+    """As gym's flatten, which would round a wrapper's fractions to a Box's own type."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         parts = enumerate(space) if isinstance(space, gym.spaces.Tuple) else space.items()
         return np.concatenate([flat(part, x[key]) for key, part in parts])
-    return np.array(x if isinstance(space, gym.spaces.Box) else gym.spaces.flatten(space, x), np.float32).ravel()
+    return np.ravel(x) if isinstance(space, gym.spaces.Box) else gym.spaces.flatten(space, x)
 
 
 def play(agent: Agent, args: Args, _training_env: object) -> Iterator[dict]:
