@@ -1,6 +1,7 @@
 """Every diff in docs/recipes.md applies, trains, compiles to one graph per branch, and matches its baseline."""
 
 import copy
+import functools
 import os
 import re
 import subprocess
@@ -10,9 +11,23 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import RECIPE_PAGE, RECIPES, assert_same, checkpoint, kept, recent_return, recipe, refusal, toy, train
+from helpers import (
+    RECIPE_PAGE,
+    RECIPES,
+    assert_same,
+    at,
+    checkpoint,
+    faults,
+    kept,
+    recent_return,
+    recipe,
+    refusal,
+    rewritten,
+    toy,
+    train,
+)
 
-from tools.check import check
+from tools.check import check, standin
 from tools.common.loading import load
 from tools.policy.policy import Policy
 from tools.study import results
@@ -21,7 +36,9 @@ AIM = "--env-id toys:AimFlat-v0 --hidden-sizes 32 32 --learning-starts 200 --tot
 SAC = f"{AIM} --policy-lr 5e-3 --q-lr 1e-2 --no-autotune --alpha 0.02"
 DQN = f"{AIM} --train-frequency 1 --target-network-frequency 50 --learning-rate 3e-3 --end-e 0"
 MANY = "--num-envs 16 --hidden-sizes 32 32 --log-every 32"
+UNTRACED = "Capturing an update that can't be traced"
 FLAGS = {
+    UNTRACED: "--policy-frequency=2",
     "LayerNorm and dropout critics (DroQ)": "--gradient-steps=4 --policy-frequency=4",
     "REDQ": "--num-critics=4",
     "Muon": "--hidden-sizes 16 8",
@@ -66,7 +83,7 @@ TASKS = {  # flags, and the training return to beat; random play gets -1 or less
 
 
 def test_all_recipes_are_found():
-    assert len(RECIPES) == RECIPE_PAGE.count("```diff") == 28
+    assert len(RECIPES) == RECIPE_PAGE.count("```diff") == 29
 
 
 @pytest.mark.parametrize("title", RECIPES)
@@ -77,7 +94,8 @@ def test_recipe(title, tmp_path, trace_only, stand_ins):
     branches = 2 if RECIPES[title][0].startswith("td3") or "DroQ" in title else 1
     bookkeeping = {"ppo_vector": 3, "sac_vector": 1}.get(RECIPES[title][0], 0)  # acting, scoring and the envs' sums
     late_final_obs = title in ("ManiSkill", "Isaac Lab")  # the sums have a graph with it, and one without
-    assert compiled["graphs"] == branches + bookkeeping + late_final_obs
+    assert compiled["graphs"] == (0 if title == UNTRACED else branches + bookkeeping + late_final_obs)
+    assert captured["result"] == "ok"
 
 
 @pytest.mark.parametrize("title", RECIPES)
@@ -229,3 +247,14 @@ def test_torchrun_s_ranks_play_apart_and_end_at_equal_weights_and_normalisers(tm
     assert_same(first, second)
     assert 900 < first["obs_norm.count"] < 1024 and first["optimizer.bias1"] > 0
     assert recent_return(tmp_path / "run") != recent_return(tmp_path / "run-rank1")
+
+
+def test_an_untraced_update_is_replayed_and_check_finds_a_value_that_it_froze(tmp_path):
+    module, calls = load(recipe(UNTRACED, tmp_path)), []
+    update = module.Agent.update
+    module.Agent.update = functools.wraps(update)(lambda *inputs: calls.append(1) or update(*inputs))
+    with standin.fake_cuda():
+        agent = train(module, "run", *toy("sac"), "--cudagraphs")
+    assert (len(calls), agent.critic_optimizer.state_dict()["state"][0]["step"]) == (2, 18)  # warm-up and recording
+    script = rewritten(recipe(UNTRACED, tmp_path), tmp_path, at(110, "args.gamma = 0.5"))
+    assert "differs" in faults(script, ["--hidden-sizes=16"], "cudagraphs")[0]
