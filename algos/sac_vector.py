@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.11", "gymnasium>=1.1", "numpy>=2", "tyro>=1", "wandb>=0.32", "filelock"]
+# dependencies = ["torch>=2.11", "gymnasium>=1.1", "numpy>=2", "tyro>=1", "wandb>=0.32", "filelock>=3.13"]
 # ///
 """Soft Actor-Critic (Haarnoja et al., 2018, arxiv.org/abs/1812.05905), on thousands of envs.
 
@@ -980,8 +980,7 @@ class Run(contextlib.ExitStack):
         if any(self.dir.glob("*.pt")) and not (self.dir / "metrics.jsonl").exists():
             raise UserError(f"{self.dir} holds other weights. Choose another --run-dir.")
         with explain(f"Can't use {self.dir}", "Is another run using it, or is the disk full?"):
-            self.dir.mkdir(parents=True, exist_ok=True)
-            self.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
+            self.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))  # which makes the folder
             self.file = self.enter_context((self.dir / "metrics.jsonl").open("a+", buffering=1))
         if (self.dir / "config.json").exists():
             self.restore()
@@ -1016,6 +1015,7 @@ class Run(contextlib.ExitStack):
         if self.args.track:
             self.track(label, name)
         self.config["modules"] = checksums() | self.config.get("modules", {})  # an edit stays on record
+        self.config["gpu"] = torch.cuda.get_device_name() if "cuda" in self.args.device else None
         with whole(self.dir / "config.json") as file:
             file.write(json.dumps(self.config, indent=1).encode())
         for number in signal.valid_signals() & {1, 2, 15}:  # SIGHUP, SIGINT and SIGTERM

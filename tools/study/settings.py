@@ -14,7 +14,7 @@ _SWITCHES = ["lerp", "batched_values", "channels_last", "onednn", "numpy_policy"
 _SWITCHES += ["fuse_thin", "transposed", "quick_tanh"]
 _NOT_SETTINGS = {*_MODES, *_SWITCHES, *legacy.RETIRED_FLAGS, "env_id", "seed", "device", "num_threads", "async_envs"}
 _NOT_SETTINGS |= {"run_dir", "resume", "log_every", "save_every", "eval_every", "track", "exp_name", "format"}
-_NOT_SETTINGS |= {"observation_space", "action_space", "modules", "versions"}
+_NOT_SETTINGS |= {"observation_space", "action_space", "modules", "versions", "gpu"}
 
 
 def settings(config: dict[str, Any]) -> dict[str, Any]:
