@@ -720,7 +720,7 @@ class Run(contextlib.ExitStack):
         self.last_step, self.last_time = self.step, time.time()  # of the last progress line
         print(f"{self.dir}: from step {self.step}")
         if self.step < args.total_timesteps:  # a finished run stays as it is
-            self.begin(label, name)
+            self.begin_training(label, name)
         self.push(lambda error, *_: None if error or self.evaluated else self.evaluate())
         self.push(lambda error, *_: None if error or self.step >= args.total_timesteps else self.checkpoint())
 
@@ -732,8 +732,7 @@ class Run(contextlib.ExitStack):
             if isinstance(x, nn.Module | nn.Parameter) and x not in owned:
                 raise UserError("Layers in a plain list or dict are neither trained nor saved. Use nn.ModuleList.")
 
-    def begin(self, label: str, name: str) -> None:
-        """Record what is about to train."""
+    def begin_training(self, label: str, name: str) -> None:
         if self.args.onednn:
             use_onednn(self)
         self.checkpoint()  # before config.json, so that every folder with one can be resumed
@@ -877,15 +876,16 @@ class Run(contextlib.ExitStack):
         if not self.args.resume:
             raise UserError(f"{self.dir} already holds a run. Add --resume, or choose another --run-dir.")
         saved = read_config(self.dir)
-        if saved.get("format") != 3:
-            raise UserError(f"An earlier script wrote {self.dir}. Use its script.py, or `briskrl convert`.")
+        path = self.dir / "checkpoint.pt"
+        if saved.get("format") != 3 or not path.exists():
+            mend = "Use its script.py" if path.exists() else "It has no checkpoint, so only --init-from applies"
+            raise UserError(f"This script can't resume {self.dir}. {mend}. `briskrl convert` updates an old run.")
         for name, value in saved.items():
             if value != self.config.get(name, value) and name not in PER_LAUNCH and not re.fullmatch(MAY_CHANGE, name):
                 raise UserError(f"This run has {name} = {value}. Keep that, or start anew with --init-from.")
         for name in {name for name, x in checksums().items() if saved.get("modules", {}).get(name, x) != x}:
             print(f"{sys.modules[name].__file__} has changed since this run began, and the run now mixes both.")
         self.config = saved | self.config
-        path = self.dir / "checkpoint.pt"
         with explain(f"Can't restore {path}", "Use the folder's script.py, or --init-from."):
             assert not zipfile.ZipFile(path).testzip(), "it is damaged"  # which torch.load wouldn't notice
             move = torch.serialization.default_restore_location  # what was on a GPU goes to our device

@@ -144,3 +144,13 @@ def test_a_stored_study_file_s_names_are_today_s(capsys):
     """)
     cli.main(["study", "old.toml", "--dry-run"])
     assert capsys.readouterr().out.count(".simulators:") == 2
+
+
+@pytest.mark.parametrize("name", ["format-vector/sac_mini", "format-vector/ppo_vector"])
+def test_a_run_without_a_checkpoint_is_sent_to_init_from(name):
+    script = legacy.algorithm(config := logs.read_config(stored(name)))
+    cli.main(["convert", "old", "new"])
+    for folder in ("old", "new"):
+        assert "only --init-from applies" in refusal(script, "--resume", folder=folder)
+    flags = ["--hidden-sizes", *config["hidden_sizes"], "--total-timesteps=1", "--eval-episodes=0"]
+    assert train(script, "run", *flags, "--init-from=new").args.init_from == "new"
