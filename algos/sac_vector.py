@@ -94,7 +94,7 @@ class Args:
     save_every: int = 0  # env steps between snapshots of the weights; 0 keeps only the last
     eval_every: int = 0  # env steps between evaluations; 0 evaluates only at the end
     eval_episodes: int = 20  # greedy episodes per evaluation; 0 turns it off
-    eval_env_kwargs: dict = dataclasses.field(default_factory=dict)  # evaluate on other envs, which get these too
+    eval_env_kwargs: dict = dataclasses.field(default_factory=dict)  # added to --env-kwargs for evaluation
     eval_max_steps: int = 10_000  # where an evaluation's episode is cut short
     track: bool = False  # log to wandb
     exp_name: str = ""  # the run's label; the script's name by default
@@ -226,9 +226,8 @@ class Replay:
         obs, action, next_obs, reward, terminated, truncated, real = first
         steps = torch.ones_like(reward)
         goes_on = real > 0
-        for seen, _, new_obs, new_reward, new_terminated, new_truncated, new_real in later:
-            follows = (seen == next_obs).all(1, keepdim=True)  # not after an evaluation, which resets the envs
-            goes_on = goes_on & (terminated + truncated == 0) & (new_real > 0) & follows
+        for _, _, new_obs, new_reward, new_terminated, new_truncated, new_real in later:
+            goes_on = goes_on & (terminated + truncated == 0) & (new_real > 0)
             reward = reward + goes_on * self.args.gamma**steps * new_reward
             steps = steps + goes_on
             next_obs = torch.where(goes_on, new_obs, next_obs)
@@ -672,7 +671,6 @@ class Envs:
     def __init__(self, env: Any, args: Args) -> None:
         self.env = self.own = env  # `own` is under all of make_env's wrappers
         self.args = args
-        self.close = env.close
         self.device = args.device
         self.mode = env.metadata.get("autoreset_mode")
         self.mode = self.mode and gym.vector.AutoresetMode(self.mode).value
@@ -700,7 +698,8 @@ class Envs:
 
         zeros = functools.partial(torch.zeros, device=self.device)
         self.obs = zeros(args.num_envs, gym.spaces.flatdim(self.observation_space))  # what to act on
-        self.flags = zeros(2, args.num_envs, dtype=torch.bool)  # has the episode ended; is the next step no transition
+        self.ended = zeros(args.num_envs, dtype=torch.bool)  # whether the last step ended an episode
+        self.idle = zeros(args.num_envs, dtype=torch.bool)  # whether the next step only resets, or starts from a NaN
         self.running = zeros(3, args.num_envs)  # each episode's return, length and success
         self.streak = zeros(args.num_envs)  # NaN steps in a row
         self.sums = zeros(6)  # what `summary` reads
@@ -708,7 +707,6 @@ class Envs:
         self.judged = False  # whether the env tells of success
         self.account = in_a_graph(self.count_step, args)
         self.say_once = functools.cache(print)
-        self.seed = 0  # of the last reset
         self.twin: Envs | None = None  # other envs, for evaluation
 
     def keep_reward(self, step: Callable, action: Any) -> tuple:
@@ -718,7 +716,6 @@ class Envs:
 
     def reset(self, seed: int) -> None:
         """Start an episode in every env."""
-        self.seed = seed
         obs, _ = unseeded(self.env.reset, seed=seed)
         with explain("Can't read the observations", "Give finite Box, Discrete, Dict or Tuple ones."):
             self.obs.copy_(self.flat(self.observation_space, obs))
@@ -726,8 +723,8 @@ class Envs:
         example = torch.utils._pytree.tree_leaves(obs)[0]  # actions go back as this kind of array
         self.arrays = None if isinstance(example, Tensor) else example.__array_namespace__()  # NumPy or JAX
         self.home = as_tensor(example).device
-        self.flags.zero_()
-        self.running.zero_()
+        for x in (self.ended, self.idle, self.running):
+            x.zero_()
 
     def step(self, action: Tensor) -> tuple[Tensor, ...]:
         """next_obs [N, O], then reward, terminated, truncated and real, [N] each, until the next call.
@@ -773,28 +770,32 @@ class Envs:
 
     def count_step(self, obs: Tensor, final: Tensor | None, *columns: Any) -> tuple[Tensor, ...]:
         reward, terminated, truncated, own_reward, success = columns
-        ended, idle = self.flags.clone()
-        next_step = final is None and self.mode != "SameStep"  # then the step after an end only resets
-        played = ~(ended & idle) if next_step else torch.ones_like(ended)
+        resets_late = final is None and self.mode != "SameStep"  # on the step after an end, which plays nothing
+        played = ~(self.ended & self.idle & resets_late)
         terminated = played & terminated.bool()
         truncated = played & truncated.bool()
-        done = terminated | truncated
-        unknown = truncated & ~terminated & (final is None and not next_step)
-        final = obs if next_step else self.obs if final is None else final  # at worst, the state before the step
-        next_obs = torch.where(done[:, None], final, obs)
-        broken = played & ~(reward + next_obs.sum(1)).isfinite()
-        real = ~idle & ~broken
+        ends = terminated | truncated
 
+        # Where an episode ends, the state that it ended in. Failing that, the one before.
+        guessed = final is None and not resets_late
+        if final is None:
+            final = self.obs if guessed else obs
+        next_obs = torch.where(ends[:, None], final, obs)
+        broken = played & ~(reward + next_obs.sum(1)).isfinite()
+        real = ~self.idle & ~broken
+
+        # The log's sums.
         own_reward = torch.where(played & ~broken, reward if own_reward is None else own_reward, 0)
-        self.running[:2] = self.running[:2] * ~ended + torch.stack([own_reward, played])
-        self.running[2] = torch.zeros_like(done) if success is None else success
-        self.sums += torch.stack([*(self.running * done), done, unknown, broken]).sum(1)
+        self.running[:2] = self.running[:2] * ~self.ended + torch.stack([own_reward, played])
+        self.running[2] = torch.zeros_like(ends) if success is None else success.float().nan_to_num()
+        self.sums += torch.stack([*(self.running * ends), ends, truncated & ~terminated & guessed, broken]).sum(1)
         self.streak.copy_(torch.where(played, (self.streak + 1) * broken, self.streak))
-        idle = (done & next_step) | ~obs.sum(1).isfinite()
-        self.flags.copy_(torch.stack([done, idle]))
-        self.obs.copy_(torch.where(idle[:, None], 0, obs))
-        next_obs = torch.where(real[:, None], next_obs, 0)
-        return next_obs, torch.where(real, reward.float(), 0), terminated, truncated, real
+
+        # What the next step starts from.
+        self.ended.copy_(ends)
+        self.idle.copy_((ends & resets_late) | ~obs.sum(1).isfinite())
+        self.obs.copy_(torch.where(self.idle[:, None], 0, obs))
+        return torch.where(real[:, None], next_obs, 0), torch.where(real, reward.float(), 0), terminated, truncated, real
 
     def flat(self, space: Any, x: Any) -> Tensor:
         """A batch of observations as [N, O], with what only the critic sees at the end."""
@@ -829,6 +830,11 @@ class Envs:
         if count and self.judged:
             row["charts/success_rate"] = successes / count
         return row
+
+    def close(self) -> None:
+        self.env.close()
+        if self.twin:
+            self.twin.close()
 
     def row(self, _info: dict) -> dict:
         """The episodes so far."""
@@ -880,7 +886,7 @@ def actor_width(args: Args, space: gym.Space) -> int:
 
 
 def open_envs(args: Args) -> Envs:
-    """The envs that training steps."""
+    """The envs that training steps, and others for any evaluation on the way."""
     if hasattr(os, "fork"):
         prepare_workers()
     envs = Envs(make_env(args), args)
@@ -888,8 +894,14 @@ def open_envs(args: Args) -> Envs:
     if isinstance(envs.observation_space, gym.spaces.Dict):
         actor, critic = entries(args, envs.observation_space)
         print(f"The actor sees {actor}, and the critic {actor + critic}.")
-    if args.eval_env_kwargs:
-        envs.twin = Envs(make_env(dataclasses.replace(args, env_kwargs=args.env_kwargs | args.eval_env_kwargs)), args)
+    if args.eval_episodes and (args.eval_every or args.eval_env_kwargs):
+        eager = dataclasses.replace(args, compile=False, cudagraphs=False, compile_env=False)
+        eager.env_kwargs = args.env_kwargs | args.eval_env_kwargs
+        try:
+            envs.twin = Envs(make_env(eager), eager)
+        except Exception as error:
+            mend = "If the simulator allows only one, use --save-every, and `briskrl evaluate --snapshots` afterwards."
+            raise UserError(f"Evaluation needs a second set of envs. {error} {mend}") from error
     seed_all(args.seed)  # again, as some envs seed too
     return envs
 
@@ -918,31 +930,24 @@ def start(run: "Run", args: Args, envs: Envs, **parts: Any) -> None:
     envs.reset(seed=run.seed)
 
 
-def play(agent: Agent, args: Args, envs: Envs) -> Iterator[dict]:
-    """The rows of greedy episodes, on training's own envs: a simulator may allow no others.
-
-    Every env plays as many, since the first to end would favour short ones. Then training's episodes start anew.
-    """
-    envs = envs.twin or envs
-    state = envs.state_dict()
-    seed, sums, terms = copy.deepcopy((envs.seed, envs.sums, envs.terms))
+def play(agent: Agent, args: Args, training_envs: Envs) -> Iterator[dict]:
+    """The rows of greedy episodes. Every env plays as many, since the first to end would favour short ones."""
+    envs = training_envs.twin or training_envs  # without a twin, training is over
+    state = (envs if args.eval_env_kwargs else training_envs).state_dict()
     for first in range(0, args.eval_episodes, args.num_envs):
+        envs.load_state_dict(state)  # a curriculum learns nothing from evaluation
         envs.reset(seed=1_000_000 + first)
         result = envs.running.clone()
-        over = envs.flags[0].clone()
+        over = envs.ended.clone()
         for _ in range(args.eval_max_steps):
             envs.step(agent.greedy(agent.obs_norm(envs.obs)).detach())
             result = torch.where(over, result, envs.running)
-            over |= envs.flags[0]
+            over |= envs.ended
             if over.all():
                 break
-        envs.load_state_dict(state)  # a curriculum learns nothing from evaluation
         for total, _, success in result.T.tolist():
             yield {"charts/episodic_return": total} | ({"info/is_success": success} if envs.judged else {})
-    envs.reset(seed=seed + args.num_envs)
-    envs.sums.copy_(sums)
-    for key, x in envs.terms.items():
-        x.copy_(terms.get(key, 0))
+    envs.load_state_dict(state)
 
 
 # -------- Below is the run: its folder, its log and the command line. It is the same in every script. --------
