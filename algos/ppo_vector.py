@@ -702,6 +702,7 @@ class Envs:
         self.judged = False  # whether the env tells of success
         self.account = in_a_graph(self.count_step, args)
         self.say_once = functools.cache(print)
+        self.first_step = 0  # at which the run started or resumed
         self.twin: Envs | None = None  # other envs, for evaluation
 
     def keep_reward(self, step: Callable, action: Any) -> tuple:
@@ -817,13 +818,16 @@ class Envs:
             self.say_once('The env gives no info["final_obs"], so a time limit bootstraps from the state before it.')
         if broken:
             row["charts/nan_rows"] = broken
-        if count:
+        # While some env is still in its first episode, those that have ended are the short ones.
+        played = (step - self.first_step) // self.args.num_envs
+        biased = played < self.args.eval_max_steps and (self.running[1] * ~self.ended).max() >= played
+        nothing_better = step >= self.args.total_timesteps and not run.episodes
+        if count and (nothing_better or not biased):
             row["charts/episodes"] = count
             row["charts/episodic_return"] = total / count
             row["charts/episodic_length"] = length / count
+            row |= {"charts/success_rate": successes / count} if self.judged else {}
             run.episodes = [row]
-        if count and self.judged:
-            row["charts/success_rate"] = successes / count
         return row
 
     def close(self) -> None:
@@ -923,6 +927,8 @@ def start(run: "Run", args: Args, envs: Envs, **parts: Any) -> None:
         matmul.fp32_precision = "tf32"
     run.start(args, envs, **parts)
     envs.reset(seed=run.seed)
+    envs.first_step = run.step
+    run.episodes = run.episodes[-1:]  # here a row is the mean of many
 
 
 def play(agent: Agent, args: Args, training_envs: Envs) -> Iterator[dict]:
