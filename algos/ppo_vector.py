@@ -672,8 +672,10 @@ class Envs:
         if self.mode == "Disabled" or env.num_envs != args.num_envs:
             raise UserError(f"The env must be {args.num_envs} envs that reset themselves. Check make_env.")
         self.own_reward: Tensor | None = None
+        self.changes_obs = False
         while isinstance(self.own, gym.vector.VectorWrapper):
             refuse_wrapper(hasattr(self.own, "obs_rms"))
+            self.changes_obs |= isinstance(self.own, gym.vector.VectorObservationWrapper)
             self.own = self.own.env
         if "wrappers" in getattr(getattr(self.own, "spec", None), "kwargs", ()):  # make_vec's, around each env
             refuse_wrapper(any(self.own.call("has_wrapper_attr", x)[0] for x in ("obs_rms", "reward", "return_rms")))
@@ -755,6 +757,8 @@ class Envs:
     def final_obs(self, obs: Tensor, info: dict) -> Tensor | None:
         """[N, O], with the final observation where an episode has ended. None if the env gives none."""
         final: Any = None if self.mode == "NextStep" else info.get("final_obs", info.get("final_observation"))
+        if final is not None and self.changes_obs:
+            raise UserError("A vector wrapper would miss each final observation. Change observations inside the env.")
         space = self.observation_space
         if not isinstance(final, np.ndarray) or final.dtype != object:
             return None if final is None else self.flat(space, final)
