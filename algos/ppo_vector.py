@@ -708,9 +708,9 @@ class Envs:
         self.twin: Envs | None = None  # other envs, for evaluation
 
     def keep_reward(self, step: Callable, action: Any) -> tuple:
-        outcome = step(action)
-        self.own_reward = as_tensor(outcome[1]).clone()
-        return outcome
+        self.own_outcome = step(action)  # kept for JAX, as in `step`
+        self.own_reward = as_tensor(self.own_outcome[1]).clone()
+        return self.own_outcome
 
     def reset(self, seed: int) -> None:
         """Start an episode in every env."""
@@ -731,7 +731,10 @@ class Envs:
         """
         action = self.to_env(action).to(self.home)
         action = self.arrays.from_dlpack(action) if self.arrays else action
-        obs, *outcome, info = self.env.step(action) if self.args.compile_env else unseeded(self.env.step, action)
+        if self.args.compile_env:
+            obs, *outcome, info = self.env.step(action)
+        else:  # kept until the next step has returned: JAX may reuse its memory while our reads are still queued
+            obs, *outcome, info = self.last_outcome = unseeded(self.env.step, action)
         self.add_terms(info.get("log", {}))
         last_info = info | info.get("final_info", {})
         success = last_info.get("is_success", last_info.get("success"))
