@@ -719,7 +719,9 @@ class Envs:
             self.obs.copy_(self.flat(self.observation_space, obs))
             np.asarray_chkfinite(self.obs.cpu())
         example = torch.utils._pytree.tree_leaves(obs)[0]  # actions go back as this kind of array
-        self.arrays = None if isinstance(example, Tensor) else example.__array_namespace__()  # NumPy or JAX
+        self.as_array: Callable = Tensor.numpy if isinstance(example, np.ndarray) else Tensor.detach
+        if "jax" in type(example).__module__:
+            self.as_array = example.__array_namespace__().from_dlpack
         self.home = as_tensor(example).device
         for x in (self.ended, self.idle, self.running):
             x.zero_()
@@ -729,8 +731,7 @@ class Envs:
 
         next_obs is the true final observation where an episode ends. A row that isn't `real` is no transition.
         """
-        action = self.to_env(action).to(self.home)
-        action = self.arrays.from_dlpack(action) if self.arrays else action
+        action = self.as_array(self.to_env(action).to(self.home))
         if self.args.compile_env:
             obs, *outcome, info = self.env.step(action)
         else:  # kept until the next step has returned: JAX may reuse its memory while our reads are still queued
