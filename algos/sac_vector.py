@@ -759,9 +759,10 @@ class Envs:
     def add_terms(self, log: dict) -> None:
         for key, x in log.items():
             if not key.startswith("_") and not isinstance(x, str | dict):  # _key says which envs gave key
-                x = as_tensor(x).float()
-                term = torch.stack([x.nansum(), as_tensor(log.get(f"_{key}", ~x.isnan())).sum()])
-                self.terms[key] = self.terms[key].add_(term) if key in self.terms else term
+                with contextlib.suppress(TypeError, ValueError):  # as for an array of text
+                    x = as_tensor(x).float()
+                    term = torch.stack([x.nansum(), as_tensor(log.get(f"_{key}", ~x.isnan())).sum()])
+                    self.terms[key] = self.terms[key].add_(term) if key in self.terms else term
 
     def final_obs(self, obs: Tensor, info: dict) -> Tensor | None:
         """[N, O], with the final observation where an episode has ended. None if the env gives none."""
@@ -876,7 +877,10 @@ def as_tensor(x: Any) -> Tensor:
     """A number, or an array of NumPy, torch or JAX. It may share the env's memory."""
     if isinstance(x, Tensor):
         return x.detach()
-    return torch.from_dlpack(x) if "jax" in type(x).__module__ else torch.from_numpy(np.array(x))
+    if "jax" in type(x).__module__:
+        return torch.from_dlpack(x)
+    boxed = getattr(x, "dtype", None) == "O"  # as Gymnasium batches np.bool_, with None where an env gave nothing
+    return torch.from_numpy(np.array(x, float if boxed else None))
 
 
 def entries(args: Args, space: gym.spaces.Dict) -> tuple[list[str], list[str]]:
