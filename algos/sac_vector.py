@@ -939,9 +939,8 @@ def start(run: "Run", args: Args, envs: Envs, **parts: Any) -> None:
     run.callback(lambda: run.signal and sys.exit(128 + run.signal))  # closing fails if the workers got it too
     run.callback(envs.close)
     if args.tf32:
-        matmul = torch.backends.cuda.matmul
-        run.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-        matmul.fp32_precision = "tf32"
+        run.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("high")
     run.start(args, envs, **parts)
     envs.reset(seed=run.seed)
     envs.first_step = run.step
