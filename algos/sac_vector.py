@@ -485,6 +485,9 @@ def refuse_host_work(traced: torch.fx.GraphModule, args: Args) -> None:
         off_device = isinstance(value, Tensor) and value.device.type != torch.device(args.device).type
         if "random_value" in node.name or (args.cudagraphs and off_device):
             raise UserError(f"`{node.name}` is made on the host. Use an nn.Buffer, or torch's noise with a device=.")
+        custom_op = re.match(r"torch\._?ops\.(?!aten|_c10d|higher_order)", str(getattr(node.target, "__module__", "")))
+        if custom_op and args.cudagraphs and args.compile_env:
+            raise UserError(f"A CUDA graph misses what `{node.name}` may do on its own stream. Drop --compile-env.")
 
 
 def inductor(traced: torch.fx.GraphModule, inputs: list, args: Args) -> Callable:

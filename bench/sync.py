@@ -19,7 +19,8 @@ ALL = f"{SINGLE} {VECTOR}"
 RUN = "the run"
 RUN_LINE = "# -------- Below is the run:"  # from here to the end, all the scripts are the same text
 SHARED = [  # top-level definitions, and the scripts in which they are the same text
-    ("speed_up one_graph refuse_host_work inductor CudaGraph Optimizer use_onednn", ALL),
+    ("speed_up one_graph inductor CudaGraph Optimizer use_onednn", ALL),
+    ("refuse_host_work", SINGLE),
     ("on_arrays", "sac td3 dqn"),
     ("on_arrays", "ppo dqn_atari ppo_atari ppo_lstm"),
     ("Episodes flat", "sac td3 dqn ppo ppo_lstm"),
@@ -36,7 +37,7 @@ SHARED = [  # top-level definitions, and the scripts in which they are the same 
     ("action_units Normalizer gae", "ppo ppo_atari ppo_lstm"),
     ("linear learn annealed_rate", "ppo ppo_atari ppo_lstm ppo_vector"),
     ("make_env Normalizer in_a_graph whole_step Envs as_tensor entries actor_width open_envs prepare_workers", VECTOR),
-    ("at_fixed_addresses start play refuse_wrapper", VECTOR),
+    ("refuse_host_work at_fixed_addresses start play refuse_wrapper", VECTOR),
 ]
 
 
