@@ -667,23 +667,28 @@ class Envs:
     """Any Gymnasium vector env, as flat tensors on the device. It sums what the log needs there too."""
 
     def __init__(self, env: Any, args: Args) -> None:
-        self.env = self.own = env  # `own` is under all of make_env's wrappers
+        self.env = env
         self.args = args
+        self.close = env.close
         self.device = args.device
         self.mode = env.metadata.get("autoreset_mode")
         self.mode = self.mode and gym.vector.AutoresetMode(self.mode).value
         if self.mode == "Disabled" or env.num_envs != args.num_envs:
             raise UserError(f"The env must be {args.num_envs} envs that reset themselves. Check make_env.")
+
+        layers = [env]  # from the outermost wrapper inwards
+        while hasattr(layers[-1], "env"):
+            layers.append(layers[-1].env)
+        own = next(x for x in layers if not isinstance(x, gym.vector.VectorWrapper))  # under make_env's wrappers
+        self.stateful = next((x for x in layers if hasattr(x, "state_dict")), getattr(own, "unwrapped", own))
+        self.changes_obs = any(isinstance(x, gym.vector.VectorObservationWrapper) for x in layers)
+        singly = "wrappers" in getattr(getattr(own, "spec", None), "kwargs", ())  # make_vec's, around each env
+        singly = singly and any(own.call("has_wrapper_attr", x)[0] for x in ("obs_rms", "reward", "return_rms"))
+        if singly or any(hasattr(x, "obs_rms") for x in layers if x is not own):
+            raise UserError("Use --norm-obs for NormalizeObservation, and gym.wrappers.vector's to change rewards.")
         self.own_reward: Tensor | None = None
-        self.changes_obs = False
-        while isinstance(self.own, gym.vector.VectorWrapper):
-            refuse_wrapper(hasattr(self.own, "obs_rms"))
-            self.changes_obs |= isinstance(self.own, gym.vector.VectorObservationWrapper)
-            self.own = self.own.env
-        if "wrappers" in getattr(getattr(self.own, "spec", None), "kwargs", ()):  # make_vec's, around each env
-            refuse_wrapper(any(self.own.call("has_wrapper_attr", x)[0] for x in ("obs_rms", "reward", "return_rms")))
-        if self.own is not env:
-            self.own.step = functools.partial(self.keep_reward, self.own.step)
+        if own is not env:
+            own.step = functools.partial(self.keep_reward, own.step)
 
         self.observation_space = space = env.single_observation_space
         self.action_space = box = env.single_action_space
@@ -803,7 +808,13 @@ class Envs:
         self.ended.copy_(ends)
         self.idle.copy_((ends & resets_late) | ~obs.sum(1).isfinite())
         self.obs.copy_(torch.where(self.idle[:, None], 0, obs))
-        return torch.where(real[:, None], next_obs, 0), torch.where(real, reward.float(), 0), terminated, truncated, real
+        return (
+            torch.where(real[:, None], next_obs, 0),
+            torch.where(real, reward.float(), 0),
+            terminated,
+            truncated,
+            real,
+        )
 
     def flat(self, space: Any, x: Any) -> Tensor:
         """A batch of observations as [N, O], with what only the critic sees at the end."""
@@ -842,33 +853,17 @@ class Envs:
             run.episodes = [row]
         return row
 
-    def close(self) -> None:
-        self.env.close()
-        if self.twin:
-            self.twin.close()
-
     def row(self, _info: dict) -> dict:
         """The episodes so far."""
         return {"charts/episodic_return": self.running[0].mean().item()}
 
-    def stateful(self) -> Any:
-        """The outermost layer that has a state_dict(), as an env with a curriculum may."""
-        env = self.env
-        while hasattr(env, "env") and not hasattr(env, "state_dict"):
-            env = env.env
-        return env if hasattr(env, "state_dict") else getattr(env, "unwrapped", env)
-
     def state_dict(self) -> dict:
-        return copy.deepcopy(getattr(self.stateful(), "state_dict", dict)())
+        """The env's own, such as the level of a curriculum."""
+        return copy.deepcopy(getattr(self.stateful, "state_dict", dict)())
 
     def load_state_dict(self, state: dict) -> None:
         if state:
-            self.stateful().load_state_dict(copy.deepcopy(state))
-
-
-def refuse_wrapper(found: bool) -> None:
-    if found:
-        raise UserError("Use --norm-obs for NormalizeObservation, and gym.wrappers.vector's to change rewards.")
+            self.stateful.load_state_dict(copy.deepcopy(state))
 
 
 def as_tensor(x: Any) -> Tensor:
@@ -935,7 +930,8 @@ def prepare_workers() -> None:
 def start(run: "Run", args: Args, envs: Envs, **parts: Any) -> None:
     """Open the run, which under --resume restores the parts and the env's own state."""
     run.callback(lambda: run.signal and sys.exit(128 + run.signal))  # closing fails if the workers got it too
-    run.callback(envs.close)
+    for made in filter(None, (envs, envs.twin)):
+        run.callback(made.close)
     if args.tf32:
         run.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("high")
