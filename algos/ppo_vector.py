@@ -271,17 +271,18 @@ def adapt_rate(lr: Tensor, kl: Tensor, desired: float) -> None:
     lr.copy_(torch.where(kl > 2 * desired, lower, torch.where(kl < desired / 2, higher, lr)))
 
 
-class Rollout:
+class Rollout(nn.Module):  # or Dynamo would skip a method that names no tensor
     """T steps of each of N envs, as tensors [T, N, ...]."""
 
     def __init__(self, args: Args, agent: Agent, envs: "Envs") -> None:
+        super().__init__()
         self.args = args
         self.agent = agent
         self.envs = envs
         self.batched = args.batched_values and not re.search("BatchNorm|Dropout", str(agent))  # which a pass changes
         self.act = in_a_graph(self.choose, args)
         self.step = whole_step(self.play_step, args)
-        self.score = at_fixed_addresses(speed_up(self.scores_of, args), args)
+        self.score = speed_up(self.score_steps, args)
         zeros = functools.partial(torch.zeros, args.num_steps, args.num_envs, device=args.device)
         self.obs = zeros(agent.obs_dim)  # raw
         self.next_obs = zeros(agent.obs_dim)
@@ -294,9 +295,10 @@ class Rollout:
         self.t = torch.tensor([0], device=args.device)  # a tensor, so that one graph serves every step
 
     def choose(self) -> Tensor:
-        """Sample and store this step's actions."""
+        """Sample and store the next step's actions."""
         with torch.no_grad():  # not around the env's step, which may call backward()
             action = self.agent.explore(self.agent.obs_norm(self.envs.obs))
+        self.t.add_(1)
         self.obs[self.t] = self.envs.obs
         self.action[self.t] = action.float()
         return action
@@ -305,40 +307,39 @@ class Rollout:
         next_obs, *outcome = self.envs.step(self.act())
         self.next_obs[self.t] = next_obs
         self.outcomes[self.t] = torch.stack(outcome, dim=-1)
-        self.t.add_(1)
 
     def play(self) -> None:
         """Fill the rollout, on normalisers that stand still."""
-        self.t.zero_()
-        for t in range(self.args.num_steps):
+        self.t.fill_(-1)
+        for _ in range(self.args.num_steps):
             self.step()
             if not self.batched:
-                self.scores[t] = self.score(self.obs[t], self.action[t], self.next_obs[t])
+                self.score(self.t)
         if self.batched:  # SPEED: one big pass, in place of one at each step
-            rows = [field.flatten(0, 1) for field in (self.obs, self.action, self.next_obs)]
-            self.scores[:] = self.score(*rows).view_as(self.scores)
+            self.score(slice(None))
 
-    def scores_of(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
+    def score_steps(self, steps: Tensor | slice) -> None:
+        obs, action, next_obs = [x[steps].flatten(0, 1) for x in (self.obs, self.action, self.next_obs)]  # [B, ...]
         with torch.no_grad():
             log_prob, value, _ = self.agent.score(self.agent.obs_norm(obs), action)
             next_value = self.agent.critic(self.agent.obs_norm(next_obs)).squeeze(-1)
-        return torch.stack([log_prob, value, next_value], dim=-1)
+        self.scores[steps] = torch.stack([log_prob, value, next_value], dim=-1).unflatten(0, (-1, self.args.num_envs))
 
     def scaled_reward(self) -> Tensor:
         """The rewards over the spread of the discounted return, which this adds to."""
         decay = self.args.gamma * (1 - self.terminated) * (1 - self.truncated)
-        returns = self.reward.clone(memory_format=torch.contiguous_format)
-        for t in range(self.args.num_steps):
-            returns[t] += self.running_return
-            self.running_return = decay[t] * returns[t]
-        self.agent.return_norm.learn(returns.view(-1, 1), self.real.flatten())
+        reward = torch.cat([self.running_return + self.reward[:1], self.reward[1:]])
+        returns = sum_back(reward.flip(0), decay.roll(1, 0).flip(0)).flip(0)  # flipped, to sum forward in time
+        self.running_return.copy_(decay[-1] * returns[-1])
+        self.agent.return_norm.learn(returns.reshape(-1, 1), self.real.flatten())
         return (self.reward / self.agent.return_norm.std()).clamp(-10, 10)
 
     def rows(self) -> list[Tensor]:
-        """The rollout as Agent.update takes it: seven fields of T * N rows."""
+        """The rollout as Agent.update takes it: seven fields of T * N rows. Only now do the normalisers move."""
         reward = self.scaled_reward() if self.args.norm_reward else self.reward
         advantage = gae(self, reward, self.args)
         obs = self.agent.obs_norm(self.obs)
+        self.agent.obs_norm.learn(self.obs.flatten(0, 1), self.real.flatten())
         fields = [obs, self.action, self.real, self.log_prob, self.value, advantage, advantage + self.value]
         return [field.flatten(0, 1).contiguous() for field in fields]
 
@@ -347,20 +348,24 @@ def gae(rollout: Rollout, reward: Tensor, args: Args) -> Tensor:
     """Advantages [T, N]. A time limit ends the trace, but bootstraps."""
     alive = 1 - rollout.terminated
     delta = reward + args.gamma * alive * rollout.next_value - rollout.value
-    decay = args.gamma * args.gae_lambda * alive * (1 - rollout.truncated) * rollout.real
-    advantage = delta * rollout.real
-    for t in reversed(range(args.num_steps - 1)):
-        advantage[t] += decay[t] * advantage[t + 1]
-    return advantage
+    decay = args.gamma * args.gae_lambda * alive * (1 - rollout.truncated)
+    return sum_back(delta * rollout.real, decay * rollout.real)
 
 
-def learn(update: Callable, data: list[Tensor], index: Tensor, args: Args) -> dict[str, Tensor]:
+def sum_back(x: Tensor, decay: Tensor) -> Tensor:
+    """y [T, N], where y[t] = x[t] + decay[t] * y[t + 1]."""
+    y = x.clone()
+    for t in reversed(range(len(x) - 1)):
+        y[t].addcmul_(decay[t], y[t + 1])
+    return y
+
+
+def learn(update: Callable, shuffle: Callable, data: list[Tensor], index: Tensor, args: Args) -> dict[str, Tensor]:
     """Some epochs of shuffled minibatches. Returns the statistics of the last."""
     advantage, returns = data[-2:]
     clipfracs = []
     for _ in range(args.update_epochs):
-        order = torch.randperm(len(returns), device=args.device)
-        for minibatch in order.view(args.num_minibatches, -1):
+        for minibatch in shuffle().view(args.num_minibatches, -1):
             stats = update(data, index.copy_(minibatch))
             clipfracs.append(stats["losses/clipfrac"].clone())  # a CUDA graph overwrites its output
         if args.target_kl is not None and stats["losses/approx_kl"] > args.target_kl:
@@ -384,8 +389,12 @@ def train(args: Args) -> Agent:
     update = speed_up(agent.update, args)
     size = args.num_steps * args.num_envs
     anneal = args.anneal_lr and not args.desired_kl
-    data: list[Tensor] = []  # this and `index` are written in place: a CUDA graph reads tensors where they are
-    index = torch.empty(size // args.num_minibatches, dtype=torch.long, device=args.device)
+    if args.cudagraphs:
+        torch.compiler.allow_in_graph(sum_back)  # as one op, so that the trace doesn't grow with --num-steps
+    uncompiled = dataclasses.replace(args, compile=False)  # SPEED: replayed, but too cheap to be worth compiling
+    rows = speed_up(rollout.rows, uncompiled)
+    shuffle = speed_up(lambda: torch.randperm(size, device=args.device), uncompiled)
+    index = torch.empty(size // args.num_minibatches, dtype=torch.long, device=args.device)  # at a lasting address
 
     with Run() as run:
         start(run, args, envs, agent=agent)
@@ -393,13 +402,9 @@ def train(args: Args) -> Agent:
             print(f"The learning rate goes from {agent.optimizer.lr:.3g} to {annealed_rate(run.step, args):.3g}.")
         for step in range(run.step, args.total_timesteps, size):
             rollout.play()
-            fresh = rollout.rows()
-            data = data or fresh
-            torch._foreach_copy_(data, fresh)
             if anneal:
                 agent.optimizer.lr.fill_(annealed_rate(step, args))
-            stats = learn(update, data, index, args)
-            agent.obs_norm.learn(rollout.obs.flatten(0, 1), rollout.real.flatten())
+            stats = learn(update, shuffle, rows(), index, args)
             if not agent.discrete:
                 stats["charts/action_std"] = agent.log_std.detach().exp().mean()
             stats["charts/learning_rate"] = agent.optimizer.lr
