@@ -564,27 +564,21 @@ class CudaGraph:
         return out
 
 
-def at_fixed_addresses(fn: Callable, args: Args) -> Callable:
-    """fn, on a lasting copy of each tensor argument, since a CUDA graph reads the addresses that it recorded."""
-    slot = functools.cache(lambda i, shape, dtype: torch.empty(shape, dtype=dtype, device=args.device))
-
-    def call(*inputs: Any) -> object:
-        return fn(*[slot(i, x.shape, x.dtype).copy_(x) if torch.is_tensor(x) else x for i, x in enumerate(inputs)])
-
-    return call if args.cudagraphs else fn
-
-
 def in_a_graph(fn: Callable, args: Args) -> Callable:
     """A part of a step, in a graph of its own, unless --compile-env makes the whole step one."""
-    return fn if args.compile_env else at_fixed_addresses(speed_up(fn, args), args)
+    fast = fn if args.compile_env else speed_up(fn, args)
+    slot = functools.cache(lambda i, shape, dtype: torch.empty(shape, dtype=dtype, device=args.device))
+
+    def at_fixed_addresses(*inputs: Any) -> object:  # an env gives new tensors, and a CUDA graph reads the recorded
+        return fast(*[slot(i, x.shape, x.dtype).copy_(x) if torch.is_tensor(x) else x for i, x in enumerate(inputs)])
+
+    return at_fixed_addresses if args.cudagraphs and not args.compile_env else fast
 
 
 def whole_step(fn: Callable, args: Args) -> Callable:
-    if not args.compile_env:
-        return fn
-    if not args.compile and not args.cudagraphs:
+    if args.compile_env and not args.compile and not args.cudagraphs:
         raise UserError("--compile-env needs a graph to join. Add --compile or --cudagraphs.")
-    return speed_up(fn, args)  # SPEED: acting, the env and the bookkeeping fuse
+    return speed_up(fn, args) if args.compile_env else fn  # SPEED: acting, the env and the bookkeeping fuse
 
 
 def is_plain_mlp(net: nn.Module) -> bool:
@@ -675,7 +669,6 @@ class Envs:
         self.env = env
         self.args = args
         self.close = env.close
-        self.device = args.device
         self.mode = env.metadata.get("autoreset_mode")
         self.mode = self.mode and gym.vector.AutoresetMode(self.mode).value
         if self.mode == "Disabled" or env.num_envs != args.num_envs:
@@ -703,10 +696,10 @@ class Envs:
             self.observation_space = gym.spaces.Dict([(key, space[key]) for key in actor + critic])
         units = (box.start, 1, -(2**31), 2**31) if isinstance(box, gym.spaces.Discrete) else None
         units = units or (*action_units(args, box), box.low, box.high)
-        self.units = [torch.tensor(np.array(x), device=self.device) for x in units]
+        self.units = [torch.tensor(np.array(x), device=args.device) for x in units]
         self.dtype = torch.from_numpy(np.zeros(1, box.dtype)).dtype
 
-        zeros = functools.partial(torch.zeros, device=self.device)
+        zeros = functools.partial(torch.zeros, device=args.device)
         self.obs = zeros(args.num_envs, gym.spaces.flatdim(self.observation_space))  # what to act on
         self.ended = zeros(args.num_envs, dtype=torch.bool)  # whether the last step ended an episode
         self.idle = zeros(args.num_envs, dtype=torch.bool)  # whether the next step only resets, or starts from a NaN
@@ -721,9 +714,9 @@ class Envs:
         self.twin: Envs | None = None  # other envs, for evaluation
 
     def keep_reward(self, step: Callable, action: Any) -> tuple:
-        self.own_outcome = step(action)  # kept for JAX, as in `step`
-        self.own_reward = as_tensor(self.own_outcome[1]).clone()
-        return self.own_outcome
+        self.own_result = step(action)  # kept for JAX, as in `step`
+        self.own_reward = as_tensor(self.own_result[1]).clone()
+        return self.own_result
 
     def reset(self, seed: int) -> None:
         """Start an episode in every env."""
@@ -745,17 +738,16 @@ class Envs:
         next_obs is the true final observation where an episode ends. A row that isn't `real` is no transition.
         """
         action = self.as_array(self.to_env(action).to(self.home))
-        if self.args.compile_env:
-            obs, *outcome, info = self.env.step(action)
-        else:  # kept until the next step has returned: JAX may reuse its memory while our reads are still queued
-            obs, *outcome, info = self.last_outcome = unseeded(self.env.step, action)
+        result = self.env.step(action) if self.args.compile_env else unseeded(self.env.step, action)
+        self.last_result = None if self.args.compile_env else result  # or JAX may reuse memory that we have yet to read
+        obs, *outcome, info = result
         self.add_terms(info.get("log", {}))
         last_info = info | info.get("final_info", {})
         success = last_info.get("is_success", last_info.get("success"))
         self.judged |= success is not None
         obs = self.flat(self.observation_space, obs)
         columns = [*outcome, self.own_reward, success]
-        columns = [x if x is None else as_tensor(x).to(self.device).flatten() for x in columns]
+        columns = [x if x is None else as_tensor(x).to(self.args.device).flatten() for x in columns]
         return self.account(obs, self.final_obs(obs, info), *columns)
 
     def to_env(self, action: Tensor) -> Tensor:
@@ -813,20 +805,15 @@ class Envs:
         self.ended.copy_(ends)
         self.idle.copy_((ends & resets_late) | ~obs.sum(1).isfinite())
         self.obs.copy_(torch.where(self.idle[:, None], 0, obs))
-        return (
-            torch.where(real[:, None], next_obs, 0),
-            torch.where(real, reward.float(), 0),
-            terminated,
-            truncated,
-            real,
-        )
+        next_obs = torch.where(real[:, None], next_obs, 0)
+        return next_obs, torch.where(real, reward.float(), 0), terminated, truncated, real
 
     def flat(self, space: Any, x: Any) -> Tensor:
         """A batch of observations as [N, O], with what only the critic sees at the end."""
         if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
             parts = enumerate(space) if isinstance(space, gym.spaces.Tuple) else space.items()
             return torch.cat([self.flat(part, x[key]) for key, part in parts], dim=1)
-        x = as_tensor(x).to(self.device)
+        x = as_tensor(x).to(self.args.device)
         if isinstance(space, gym.spaces.Discrete):
             x = nn.functional.one_hot(x.long() - int(space.start), int(space.n))
         return x.reshape(len(x), -1).float()
@@ -894,9 +881,8 @@ def entries(args: Args, space: gym.spaces.Dict) -> tuple[list[str], list[str]]:
 
 def actor_width(args: Args, space: gym.Space) -> int:
     """How many of a flat observation's first columns the actor sees."""
-    if not isinstance(space, gym.spaces.Dict):
-        return gym.spaces.flatdim(space)
-    return sum(gym.spaces.flatdim(space[key]) for key in entries(args, space)[0])
+    seen = [space[key] for key in entries(args, space)[0]] if isinstance(space, gym.spaces.Dict) else [space]
+    return sum(map(gym.spaces.flatdim, seen))
 
 
 def open_envs(args: Args) -> Envs:
@@ -913,9 +899,9 @@ def open_envs(args: Args) -> Envs:
         eager.env_kwargs = args.env_kwargs | args.eval_env_kwargs
         try:
             envs.twin = Envs(make_env(eager), eager)
+            envs.twin.reset(seed=0)
         except Exception as error:
-            mend = "If the simulator allows only one, use --save-every, and `briskrl evaluate --snapshots` afterwards."
-            raise UserError(f"Evaluation needs a second set of envs. {error} {mend}") from error
+            raise UserError(f"Evaluation needs more envs. {error} If there can be none, use --save-every.") from error
     seed_all(args.seed)  # again, as some envs seed too
     return envs
 

@@ -37,7 +37,7 @@ SHARED = [  # top-level definitions, and the scripts in which they are the same 
     ("action_units Normalizer gae learn", "ppo ppo_atari ppo_lstm"),
     ("linear annealed_rate", "ppo ppo_atari ppo_lstm ppo_vector"),
     ("make_env Normalizer in_a_graph whole_step Envs as_tensor entries actor_width open_envs prepare_workers", VECTOR),
-    ("refuse_host_work at_fixed_addresses start play", VECTOR),
+    ("refuse_host_work start play", VECTOR),
 ]
 
 
