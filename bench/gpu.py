@@ -10,7 +10,7 @@ from tools.common import extras, loading
 from . import peers
 
 CASES: tuple[str, ...] = ("sac-cheetah", "td3-cheetah", "dqn-cartpole", "ppo-cartpole", "ppo-cheetah")
-CASES += ("ppo-vector", "ppo-vector-plain", "sac-vector")
+CASES += ("ppo-vector", "ppo-vector-plain", "sac-vector", "ppo-large", "ppo-robot", "sac-large")
 
 
 @dataclasses.dataclass

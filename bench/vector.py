@@ -1,4 +1,4 @@
-"""The cases of `peers` that time the vector scripts, on the batched pendulums."""
+"""The cases of `peers` that time the vector scripts, on the batched pendulums or the robots."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -11,6 +11,9 @@ from . import clock, race
 
 _PENDULUMS = "--env-id=tools.simulators:torch/Pendulum-v1"
 _PPO = "--num-envs 1024 --num-steps 16 --update-epochs 4 --num-minibatches 4 --no-norm-reward"
+_LARGE = "--num-envs 4096 --num-steps 24 --update-epochs 5 --num-minibatches 4 --hidden-sizes 512 256 128"
+_LARGE += " --no-norm-reward"
+_SAC_LARGE = "--num-envs 1024 --batch-size 8192 --hidden-sizes 512 256"
 
 
 class Case(NamedTuple):
@@ -24,6 +27,9 @@ CASES = {
     "ppo-vector": Case("ppo_vector", _PPO, ("rsl_rl", "rsl_rl compiled"), ("rsl_rl",)),
     "ppo-vector-plain": Case("ppo_vector", f"{_PPO} --no-norm-obs", ("jax",), ("jax",)),
     "sac-vector": Case("sac_vector", "--num-envs 128 --batch-size 1024", ("sb3", "sbx"), ("stable_baselines3", "sbx")),
+    "ppo-large": Case("ppo_vector", _LARGE, ("rsl_rl", "jax"), ("rsl_rl", "jax")),
+    "ppo-robot": Case("ppo_vector", f"{_LARGE} --env-id=bench.robot:Robot-v0", ("rsl_rl", "jax"), ("rsl_rl", "jax")),
+    "sac-large": Case("sac_vector", _SAC_LARGE, ("sb3", "sbx"), ("stable_baselines3", "sbx")),
     "ppo-tenfold": Case("ppo_vector", _PPO, ()),
     "sac-tenfold": Case("sac_vector", "--num-envs 1024 --batch-size 1024", ()),
 }
@@ -39,6 +45,8 @@ def entries(name: str, options: Any) -> dict[str, Row]:
     jobs["ours"] = race.script_job(case.algo, *fast)
     if case.peers:
         jobs["ours, env compiled"] = race.script_job(case.algo, *fast, "--compile-env")
+    if "jax" in case.peers and options.device != "cpu":  # where JAX's matmuls are TF32 by default
+        jobs["ours, env compiled, tf32"] = race.script_job(case.algo, *fast, "--compile-env", "--tf32")
     if not case.peers:
         jobs["tenfold"] = race.script_job(case.algo, *fast, "--num-envs=10240")
     elif options.baseline:
@@ -54,6 +62,8 @@ def result(name: str, field: dict[str, race.Contestant]) -> Row:
     if case.peers:
         best = max((field[peer] for peer in case.peers), key=lambda contestant: contestant.sps)
         row |= {f"{key}/best peer": field[key].over(best) for key in field if key not in case.peers}
+        if len(case.peers) > 1:
+            row |= {f"ours/{peer}": field["ours"].over(field[peer]) for peer in case.peers}
     else:
         row["tenfold/ours"] = field["tenfold"].over(field["ours"])
     row["peak MB"] = " / ".join(f"{contestant.peak_mb:.0f}" for contestant in field.values())

@@ -1,10 +1,11 @@
-"""Train a peer on the batched pendulums, from our settings. Each tells `tick` of its env steps first."""
+"""Train a peer on a batched env, from our settings. Each tells `tick` of its env steps first."""
 
 import importlib
 import os
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from . import peer_models
@@ -20,7 +21,7 @@ def run(tick: Tick, peer: str, args: Any) -> None:
     import torch
 
     torch.set_num_threads(args.num_threads)
-    envs = importlib.import_module(f"{args.env_id.split(':')[0]}.pendulum").Pendulums(args.num_envs, device=args.device)
+    envs = gym.make_vec(args.env_id, args.num_envs, device=args.device)
     if peer.startswith("rsl_rl"):
         return _run_rsl_rl(tick, envs, args, compiled=peer.endswith("compiled"))
     _run_stable_baselines(tick, envs, args, {"sb3": "stable_baselines3", "sbx": "sbx"}[peer])
@@ -29,7 +30,7 @@ def run(tick: Tick, peer: str, args: Any) -> None:
 def _run_jax(tick: Tick, args: Any) -> None:
     from . import jax_ppo
 
-    one_round, state = jax_ppo.build(args)
+    one_round, state = jax_ppo.build(args, joints=20 if "robot" in args.env_id else 1)
     while True:
         tick(args.num_steps * args.num_envs)
         state, reward = one_round(state)
@@ -44,7 +45,7 @@ def _run_rsl_rl(tick: Tick, envs: Any, args: Any, compiled: bool) -> None:
 
     class Env(VecEnv):
         num_envs = args.num_envs
-        num_actions = 1
+        num_actions = envs.single_action_space.shape[0]
         device = args.device
         cfg: dict = {}
         obs, _ = envs.reset(seed=args.seed)
