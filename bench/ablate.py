@@ -21,6 +21,7 @@ from . import race
 class Options:
     scripts: Annotated[tuple[str, ...], tyro.conf.Positional] = loading.CORE  # paths, or names such as sac
     each: bool = True  # time each switch too: alone over the baseline, and left out of the fastest mode
+    alone: bool = True  # with --no-alone, only left out: much quicker at a large size
     rounds: int = 7  # timed windows per mode
     seconds: float = 0.3  # least length of a window
     cores: int = 1  # cores that every run is pinned to; 0 for no pinning
@@ -36,9 +37,10 @@ def measure(script: str, options: Options, flags: list[str], group: str) -> list
     flags = [*flags, "--device", options.device]
     fastest = arguments.parse(module, [*flags, *arguments.mode_flags(best)])  # bad flags stop here
     modes = ["baseline"]
-    if options.each:
+    if options.each and options.alone:
         modes += [f"baseline+{name}" for name in [*describe(module).eager_switches(options.device), *best.split("+")]]
         modes += ["eager"]
+    if options.each:
         lesser = [name for name in describe(module).switches if name not in best.split("+")]
         modes += [f"{best}+no_{name}" for name in lesser if getattr(fastest, name)]
         modes += ["compile+no_cudagraphs"] * fastest.cudagraphs
