@@ -16,6 +16,7 @@ and C is the number of critics.
 
 import contextlib
 import copy
+import ctypes
 import dataclasses
 import functools
 import gc
@@ -887,8 +888,10 @@ def actor_width(args: Args, space: gym.Space) -> int:
 
 def open_envs(args: Args) -> Envs:
     """The envs that training steps, and others for any evaluation on the way."""
-    if hasattr(os, "fork"):
+    if sys.platform == "linux":
         prepare_workers()
+        ctypes.CDLL(None).mallopt(-4, 0)  # SPEED: a large batch's tensors come from the heap (M_MMAP_MAX),
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # which keeps their pages for the next (M_TRIM_THRESHOLD)
     envs = Envs(make_env(args), args)
     envs.reset(seed=args.seed % 2**30)
     if isinstance(envs.observation_space, gym.spaces.Dict):
