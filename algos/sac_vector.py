@@ -79,7 +79,7 @@ class Args:
     compile: bool = False  # each gradient step as one torch.compile graph
     cudagraphs: bool | None = None  # replay the update, the policy and the bookkeeping; on with --compile on a CUDA GPU
     lerp: bool | None = None  # in-place Polyak averaging; on by default
-    batched_values: bool | None = None  # all critics in one pass; on with --compile on a GPU
+    batched_values: bool | None = None  # all critics in one pass; on with --compile on a GPU, for small batches
     onednn: bool | None = None  # matmuls in oneDNN; on for AMD CPUs with AVX-512
     fuse_thin: bool | None = None  # with --compile, fuse thin layers into other kernels; on by default
     transposed: bool | None = None  # with --compile, matmuls on transposed weights; on by default on a CPU
@@ -103,7 +103,8 @@ class Args:
     wandb_entity: str | None = None  # a wandb team or user
 
     def __post_init__(self) -> None:
-        settle(self, lerp=True, batched_values=self.compile and self.device != "cpu", onednn=True)
+        bound_by_launches = self.compile and self.device != "cpu" and self.batch_size < 2048
+        settle(self, lerp=True, batched_values=bound_by_launches, onednn=True)
         require(self, 0, 1, "gamma tau")
         require(self, 0, 1e15, "learning_starts policy_lr q_lr alpha action_radius")
         require(self, 1e-15, 1e15, "initial_alpha")

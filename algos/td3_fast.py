@@ -66,7 +66,7 @@ class Args:
     compile: bool = False  # each gradient step as one torch.compile graph
     cudagraphs: bool | None = None  # replay the update and the policy; on with --compile on a CUDA GPU
     lerp: bool | None = None  # in-place Polyak averaging; on by default
-    batched_values: bool | None = None  # all critics in one pass; on with --compile on a GPU
+    batched_values: bool | None = None  # all critics in one pass; on with --compile on a GPU, for small batches
     onednn: bool | None = None  # matmuls in oneDNN; on for wide layers on AMD CPUs with AVX-512
     fuse_thin: bool | None = None  # with --compile, fuse thin layers into other kernels; on by default
     transposed: bool | None = None  # with --compile, matmuls on transposed weights; on by default on a CPU
@@ -88,7 +88,7 @@ class Args:
     wandb_entity: str | None = None  # a wandb team or user
 
     def __post_init__(self) -> None:
-        settle(self, lerp=True, batched_values=self.compile and self.device != "cpu")  # a CPU has no launches to save
+        settle(self, lerp=True, batched_values=self.compile and self.device != "cpu" and self.batch_size < 2048)
         require(self, 0, 1, "gamma tau")
         require(self, 0, 1e15, "learning_starts learning_rate exploration_noise policy_noise noise_clip")
         require(self, 1, 1e15, "buffer_size train_frequency gradient_steps policy_frequency")
