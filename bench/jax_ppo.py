@@ -1,6 +1,6 @@
 """A peer: PPO on pendulums, or on bench/robot.py's joints, whose whole round, env included, is one XLA program.
 
-It is in the manner of purejaxrl. It does ppo_vector.py's work without normalisers, a log, or a bootstrap at time limits.
+Like purejaxrl, it does ppo_vector.py's work without normalisers, a log, or a bootstrap at time limits.
 """
 
 from collections.abc import Callable
