@@ -161,3 +161,50 @@ def test_a_stale_declaration_says_what_to_mend(edit, named, tmp_path):
     module.train(module.Args(total_timesteps=20, learning_starts=10, run_dir="run"))
     with pytest.raises(UserError, match=named):
         Policy("run").q_values(np.zeros(4))
+
+
+SHAPER = """
+class Shaper(gym.Wrapper):
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        return obs, reward - abs(self.unwrapped.state[1]), *rest
+
+
+"""
+
+
+def ending_in(wrapper, folder):
+    edits = (r"^(?=def make_env)", SHAPER), (r"return (scaled\(env, box.*)", rf"return {wrapper}".replace("ENV", r"\1"))
+    return train(rewritten("td3", folder, *edits), "run", *toy("td3"), *on("Pendulum-v1"))
+
+
+def test_a_reward_shaper_over_the_scaling_leaves_the_action_in_the_env_s_units(tmp_path):
+    agent, obs = ending_in("Shaper(ENV)", tmp_path), torch.tensor([[1.0, 0, 3]])
+    wanted = pytest.approx(2 * agent.greedy(obs).item(), abs=1e-6)
+    cli.main(["export", "run", "--out=p.pt2", "--steps=5"])
+    assert Policy("run")(obs[0].numpy()) == wanted and torch.export.load("p.pt2").module()(obs)[0].item() == wanted
+
+
+@pytest.mark.filterwarnings("ignore:This policy expects")
+def test_a_wrapper_with_state_over_the_scaling_needs_the_policy_s_own_env(tmp_path):
+    ending_in("gym.wrappers.FrameStackObservation(ENV, 2)", tmp_path)
+    policy = Policy("run")
+    with pytest.raises(UserError, match="FrameStackObservation in make_env stands over.*policy.make_env"):
+        policy(np.zeros((2, 3)))
+    with pytest.raises(SystemExit, match="Put it under the scaling"):
+        cli.main(["export", "run"])
+    assert policy.make_env().action_space.contains(policy(np.zeros((2, 3))))
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [("sac", (r"nn.ReLU\(\)", "nn.SiLU()")), ("dqn", (r"nn.ReLU\(\)", "nn.SiLU()")), ("td3", (r"low \+ radius", "low"))],
+)
+def test_convert_refuses_a_script_that_would_act_otherwise(name, edit, tmp_path):
+    script = rewritten(name, tmp_path, edit)
+    train(script, "run", *toy(name))
+    with pytest.raises(SystemExit, match="acts otherwise.*--script"):
+        cli.main(["convert", "run", "new"])
+    assert not Path("new").exists()
+    cli.main(["convert", "run", "new", f"--script={rewritten(script, tmp_path, ('import gc', 'import gc, enum'))}"])
+    assert Policy("new")(np.ones(1)) == pytest.approx(Policy("run")(np.ones(1)))

@@ -201,6 +201,9 @@ def main(options: Options) -> None:
     policy = Policy(options.run, script=options.script, step=options.step)
     if "NormalizeObservation" in policy.wrappers:
         raise UserError("NormalizeObservation's statistics weren't saved, so no file can act as training did.")
+    if policy.layers.hides_scaling:
+        mend = "Put it under the scaling in a copy of the run's script.py, and give that as --script."
+        raise UserError(f"{policy.wrappers[-1]} in make_env stands over the actions' scaling. {mend}")
     _require_plain_wrappers(policy)
     graph = _Graph(policy).eval()
     examples = _examples(policy, graph)

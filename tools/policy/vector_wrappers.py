@@ -44,9 +44,10 @@ class VectorLayers:
         below = []
         env = self.env
         while isinstance(env, gym.vector.VectorWrapper) and env not in made:
-            below.append(type(env).__name__)
+            below.append(env)
             env = env.env
-        self.left += reversed(below)
+        self.left += [type(env).__name__ for env in reversed(below)]
+        self.hides_scaling = any(isinstance(env, gym.vector.VectorActionWrapper) for env in below)
 
         self.action_space = self.env.single_action_space
         self.observation_space = self.critic_space = space = self.env.single_observation_space

@@ -67,24 +67,33 @@ class Layers:
         with _PATCHING, mock.patch.object(gym, "make", watched_make):
             self.outer: Any = gym.Wrapper(run.make_env())
 
-        def passive(env: Any) -> bool:
-            return run.script.is_adapter(env) or isinstance(env, _BYSTANDERS)
+        layers = [self.outer]  # outermost first, down to what gym.make gave
+        while isinstance(layers[-1], gym.Wrapper) and layers[-1] not in made:
+            layers.append(layers[-1].env)
+        self.inside: list[Any] = [layers.pop(0)]
+        while layers[1:] and (self._is_passive(layers[0]) or _keeps_no_state(layers[0]) or self._watches(layers)):
+            self.inside.append(layers.pop(0))
 
-        self.inside: list[Any] = [self.outer]  # outermost first
-        self.env: Any = self.outer.env
-        while self.env not in made and (passive(self.env) or _keeps_no_state(self.env)):
-            self.inside.append(self.env)
-            self.env = self.inside[-1].env
-
-        self.own = [env for env in self.inside[1:] if not passive(env)]
+        self.env: Any = layers[0]
+        self.own = [env for env in self.inside[1:] if not self._is_passive(env)]
         self.observation_space = self.critic_space = self.env.observation_space
         self.action_space = self.env.action_space
-        self.left: list[str] = []  # the names of the script's wrappers that are in `env`, innermost first
-        env = self.env
-        while isinstance(env, gym.Wrapper) and env not in made:
-            if not passive(env):
-                self.left.insert(0, type(env).__name__)
-            env = env.env
+        self.left = [type(env).__name__ for env in layers[-2::-1] if not self._is_passive(env)]  # innermost first
+        self.hides_scaling = self._scale(layers)
+
+    def _is_passive(self, env: Any) -> bool:
+        return self.run.script.is_adapter(env) or isinstance(env, _BYSTANDERS)
+
+    def _scale(self, layers: list) -> bool:
+        return any(isinstance(env, gym.ActionWrapper) or self.run.script.is_adapter(env) for env in layers[1:-1])
+
+    def _watches(self, layers: list) -> bool:
+        """Whether the first stands over the actions' scaling, and changes no observation or action in random play."""
+        name = type(layers[0]).__name__
+        if self._scale(layers) and name not in self.run.watchers:
+            steps = _random_play(layers[0], layers[0])
+            self.run.watchers[name] = bool(steps) and all(_same(outside, inside) for outside, inside in steps)
+        return self.run.watchers.get(name, False)
 
     def bare_env(self) -> gym.Env:
         """`env`, with any time limit from above it."""
@@ -99,7 +108,10 @@ class Layers:
     def cut_off(self) -> None:
         """Close the env, and keep the wrappers for `from_env` and `to_env`."""
         self.outer.close()
-        self.relay = self.inside[-1].env = _Relay(self.env)
+        self.relay = _Relay(self.env)
+        kept = [env for env in self.inside if not self.run.watchers.get(type(env).__name__)]
+        for outer, inner in zip(kept, [*kept[1:], self.relay]):
+            outer.env = inner
 
     def from_env(self, observations: list) -> np.ndarray:
         return np.stack([self._from_env(obs) for obs in observations])
@@ -118,7 +130,7 @@ class Layers:
 
     def require_independent(self) -> None:
         """A wrapper that reads the env's state would read an idle env here, and act wrongly."""
-        if self._reads_the_env:
+        if self.own and self._reads_the_env:
             names = " or ".join(type(env).__name__ for env in self.own)
             raise UserError(
                 f"{names} in make_env reads the env itself, so an observation isn't enough. "
@@ -128,9 +140,12 @@ class Layers:
     @functools.cached_property
     def _reads_the_env(self) -> bool:
         """Whether the wrappers, over a live env, give other results than over the relay."""
-        if all(type(env) is gym.wrappers.FlattenObservation for env in self.own):
-            return False
-        for raw_obs, obs, action, raw_action in self._sample_steps():
+        steps = []
+        with contextlib.suppress(Exception):  # an env may refuse a twin
+            live = Layers(self.run)
+            with live.outer:
+                steps = _random_play(live.outer, live.inside[-1])
+        for (obs, action), (raw_obs, raw_action) in steps:
             try:
                 twice = [(self._from_env(raw_obs), self._to_env(action)) for _ in range(2)]
             except Exception:  # as what it reads may not exist before a reset
@@ -139,23 +154,23 @@ class Layers:
                 return True
         return False
 
-    def _sample_steps(self) -> list[tuple]:
-        """The observation and the action of some steps, on each side of the wrappers."""
-        steps: list[tuple] = []
-        with contextlib.suppress(Exception), randomness.seeded("cpu", 0):  # an env may refuse random play, or a twin
-            live = Layers(self.run)
-            tap = live.inside[-1].env = _Tap(live.env)
-            with live.outer as env:
-                env.action_space.seed(0)
-                over = True
-                for _ in range(50):
-                    if over:
-                        obs, _ = env.reset(seed=len(steps))
-                    seen = (tap.obs, np.array(obs), env.action_space.sample())
-                    obs, _, terminated, truncated, _ = env.step(seen[-1])
-                    steps.append((*seen, tap.action))
-                    over = terminated or truncated
-        return steps
+
+def _random_play(env: Any, lowest: Any) -> list[tuple]:
+    """The observation and the action of some steps, outside `env` and under `lowest`, one of its wrappers."""
+    steps: list[tuple] = []
+    tap = _Tap(lowest.env)
+    with mock.patch.object(lowest, "env", tap), contextlib.suppress(Exception), randomness.seeded("cpu", 0):
+        env.action_space.seed(0)
+        over = True
+        for _ in range(50):
+            if over:
+                obs, _ = env.reset(seed=len(steps))
+            outside = (copy.deepcopy(obs), env.action_space.sample())
+            raw_obs = tap.obs
+            obs, _, terminated, truncated, _ = env.step(copy.deepcopy(outside[1]))
+            steps.append((outside, (raw_obs, tap.action)))
+            over = terminated or truncated
+    return steps
 
 
 def _same(a: tuple, b: tuple) -> bool:

@@ -39,6 +39,7 @@ class OpenRun:
         extras.require(device)
         self.saved = saved
         self.step = saved.step
+        self.watchers: dict[str, bool] = {}  # whether a wrapper has been found to change no observation or action
         with _running(saved.script):
             self.module = module or loading.execute(saved.script, saved.source)
             self.script = legacy.describe(self.module)
