@@ -22,7 +22,7 @@ SCRIPT is a path, or one of ours by name: ppo_vector, or sac for sac_fast.py. Ea
   export RUN        write a saved run's policy as ONNX, or as a torch.export program
   convert RUN OUT   copy a run for one of today's scripts to resume or start from"""
 
-_FOLDERS = {"check": "check", "convert": "runs", "evaluate": "policy", "export": "policy"}
+_FOLDERS = {"check": "check", "convert": "policy", "evaluate": "policy", "export": "policy"}
 _FOLDERS |= dict.fromkeys(("sweep", "study", "tuned", "report"), "study")
 COMMANDS = {name: f"{loading.PACKAGE}.{folder}.{name}" for name, folder in _FOLDERS.items()}
 

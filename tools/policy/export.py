@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ..common import extras, files
 from ..common.errors import UserError
 from ..common.observations import leaves
+from . import playing
 from .policy import Policy
 
 
@@ -170,22 +171,15 @@ def _require_opset(path: Path, opset: int | None) -> None:
 
 def _verify(policy: Policy, run_file: Callable, state_sizes: dict[str, int], steps: int) -> None:
     space = policy.action_space
-    over = True
     span = np.clip(space.high.astype(float) - space.low, 0, 1e18) if isinstance(space, gym.spaces.Box) else 0
-    with policy.new_layers().single_env() as env:
-        for step in range(steps):
-            if over:
-                policy.reset()
-                obs = env.reset(seed=step)[0]
-                state = {name: np.zeros((1, size), np.float32) for name, size in state_sizes.items()}
-            action, *new_state = run_file(_arrays(policy, obs) | state)
-            state = dict(zip(state_sizes, new_state))
-            wanted = policy(obs)
-            if not np.all(abs(action[0] - wanted) <= 1e-4 * np.where(span < 1e18, span, 1 + np.abs(wanted))):
-                problem = f"At step {step} the file acts {action[0]}, and the policy {wanted}. Nothing was written"
-                raise UserError(f"{problem}. Move make_env's changes into Agent, or bring TOOLS up to date.")
-            obs, _, terminated, truncated, _ = env.step(wanted)
-            over = terminated or truncated
+    for step, (first, obs, wanted) in enumerate(playing.steps(policy, steps)):
+        if first:
+            state = {name: np.zeros((1, size), np.float32) for name, size in state_sizes.items()}
+        action, *new_state = run_file(_arrays(policy, obs) | state)
+        state = dict(zip(state_sizes, new_state))
+        if not np.all(abs(action[0] - wanted) <= 1e-4 * np.where(span < 1e18, span, 1 + np.abs(wanted))):
+            problem = f"At step {step} the file acts {action[0]}, and the policy {wanted}. Nothing was written"
+            raise UserError(f"{problem}. Move make_env's changes into Agent, or bring TOOLS up to date.")
 
 
 def main(options: Options) -> None:

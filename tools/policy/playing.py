@@ -54,6 +54,20 @@ def episodes(policy: Policy, count: int, max_steps: int, video: Path | None) -> 
             yield from play(policy, env, _FIRST_SEED + i * width, max_steps, None if i else film)
 
 
+def steps(policy: Policy, count: int) -> Iterator[tuple[bool, Any, Any]]:
+    """Whether an episode begins, its observation and the action, for this many steps in the policy's own env."""
+    policy.gave_env = over = True
+    with policy.new_layers().single_env() as env:
+        for step in range(count):
+            if over:
+                policy.reset()
+                obs = env.reset(seed=step)[0]
+            action = policy(obs)
+            yield over, obs, action
+            obs, _, terminated, truncated, _ = env.step(action)
+            over = terminated or truncated
+
+
 def _alone(policy: Policy, env: Any, seed: int, max_steps: int, film: Any) -> list[Episode]:
     episode = Episode()
     recorder = next(layer for layer in _layers(env) if isinstance(layer, gym.wrappers.RecordEpisodeStatistics))

@@ -89,7 +89,7 @@ class Policy:
         self._lock = threading.RLock()  # the wrappers hold one observation at a time
         self._threads = threading.local()
         self._first: Any = None  # the layers that stand between an env and the agent
-        self._gave_env = False
+        self.gave_env = False  # whether the caller has an env from make_env
         self._idle: Any = None  # a vector env that nobody has been given yet
         if not run.script.batched:
             layers = Layers(run)
@@ -132,12 +132,12 @@ class Policy:
     def __getstate__(self) -> tuple:
         """The script's text and the weights travel, so the folder needn't."""
         memory = (self._episode.memory, self._episode.rows)
-        return self.run.as_saved(), self.run.args.device, self.sample, self.epsilon, memory, self._gave_env
+        return self.run.as_saved(), self.run.args.device, self.sample, self.epsilon, memory, self.gave_env
 
     def __setstate__(self, state: tuple) -> None:
         contents, device, sample, epsilon, memory, *gave_env = state
         self._adopt(saved.OpenRun(contents, device), sample, epsilon)
-        self._gave_env = any(gave_env)
+        self.gave_env = any(gave_env)
         self._episode.memory[:], self._episode.rows = memory
 
     def make_env(self, **kwargs: Any) -> Any:
@@ -145,7 +145,7 @@ class Policy:
 
         A vector script's is a vector env, of `num_envs` or else of one.
         """
-        self._gave_env = True
+        self.gave_env = True
         return self.new_layers(**kwargs).bare_env()
 
     def make_agent_env(self, **kwargs: Any) -> Any:
@@ -170,7 +170,7 @@ class Policy:
         return self._latest
 
     def __call__(self, obs: Any) -> Any:
-        if self.layers.hides_scaling and not self._gave_env:
+        if self.layers.hides_scaling and not self.gave_env:
             raise UserError(f"{self.wrappers[-1]} in make_env stands over the actions' scaling. Step policy.make_env().")
         with self._lock:
             agent_obs, batched = self._from_env(obs, self.observation_space)

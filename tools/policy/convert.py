@@ -10,12 +10,15 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 import tyro
 
 from ..common import loading
 from ..common.errors import UserError
-from . import legacy, logs, saved
+from ..runs import legacy, logs, saved
+from . import playing, values
+from .policy import Policy
 
 
 @dataclasses.dataclass
@@ -50,6 +53,23 @@ def _copy(folder: Path, script: Path, draft: Path) -> None:
     (draft / "config.json").write_text(json.dumps(config, indent=1, default=str))
 
 
+def _require_same_policy(folder: Path, copy: Path, script: Path) -> None:
+    """In what it does and, since a changed network may still make the same choice, in what it values."""
+    own = folder / "script.py"
+    if not own.exists() or own.read_bytes() in (b"", script.read_bytes()):
+        return
+    old, new = Policy(folder), Policy(copy)
+    new.gave_env = True
+    discrete = not hasattr(old.action_space, "low")
+    names = [name for name in values.offered(old.run, old.outer.action_space) if discrete and name != "value"]
+    for first, obs, action in playing.steps(old, 100):
+        if first:
+            new.reset()
+        pairs = [(new(obs), action), *[(getattr(new, name)(obs), getattr(old, name)(obs)) for name in names]]
+        if not all(np.allclose(ours, theirs, rtol=1e-3, atol=1e-4) for ours, theirs in pairs):
+            raise UserError(f"{script.name} acts otherwise than {own}. Make that edit in a copy, and give it as --script.")
+
+
 def main(options: Options) -> None:
     if options.out.exists():
         raise UserError(f"{options.out} exists. Name a new folder.")
@@ -60,6 +80,7 @@ def main(options: Options) -> None:
             draft = Path(scratch, "run")
             draft.mkdir()
             _copy(options.run, script, draft)
+            _require_same_policy(options.run, draft, script)
             draft.rename(options.out)
     except OSError as error:
         raise UserError(f"Can't write {options.out} ({error}). Mend that, and run this again.") from error
