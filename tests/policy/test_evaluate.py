@@ -1,6 +1,7 @@
 """evaluate plays snapshots and folders of runs, keeps what it finds, and picks the best."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -86,3 +87,20 @@ def test_a_broken_run_does_not_stop_the_others():
     with pytest.raises(SystemExit, match="a/weights.pt is cut off"):
         cli.main(["evaluate", "study", "--snapshots"])
     assert kept("study/b") == {48: 3}
+
+
+def test_snapshots_that_a_resume_has_trained_again_are_played_again(capsys):
+    train("td3", "run", *PENDULUM, "--total-timesteps=16")
+    shutil.copy("run/checkpoint.pt", "early.pt")
+    train("td3", "run", "--resume", "--total-timesteps=24")
+    train("td3", "run", "--resume", "--total-timesteps=48")
+    words = ["evaluate", "run", "--snapshots", "--episodes=1", "--jobs=1"]
+    cli.main(words)
+    stale = kept("run")[32]
+    shutil.copy("early.pt", "run/checkpoint.pt")  # as after a kill
+    train("td3", "run", "--resume")
+    with pytest.raises(UserError, match="aren't evaluated"):
+        Policy("run", step="best")
+    cli.main(words)
+    assert kept("run")[32] == pytest.approx(first_return(Policy("run", step=32))) != stale
+    assert "3 saved steps: 1 evaluated, 2 to go" in capsys.readouterr().out

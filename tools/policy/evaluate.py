@@ -77,6 +77,7 @@ class _Job:
     max_steps: int
     prefix: str  # of its metrics' names
     seconds: float = 0.0  # that training took to reach the step
+    checksum: int | None = None  # of its weights
     alone: bool = False  # so it shows its own progress
 
     @property
@@ -114,6 +115,7 @@ def _jobs(options: Options, folder: Path) -> tuple[list[_Job], int]:
     if todo:
         points = logs.read(folder / "metrics.jsonl", [logs.TIME]).points[logs.TIME]
         for job in todo:
+            job.checksum = logs.checksum(folder, job.step)
             job.seconds = float(np.interp(job.step, [0, *points[:, 0]], [0, *points[:, 1]]))
     return todo, len(jobs) - len(todo)
 
@@ -153,7 +155,7 @@ def _line(job: _Job, summary: dict[str, float]) -> str:
 
 
 def _keep(job: _Job, summary: dict[str, float]) -> None:
-    row = {logs.STEP: job.step, logs.TIME: job.seconds, **job.method}
+    row = {logs.STEP: job.step, logs.TIME: job.seconds, "checksum": job.checksum, **job.method}
     row |= {f"{job.prefix}/{name}": value for name, value in summary.items()}
     path = job.folder / logs.EVALUATIONS
     earlier = path.read_text().splitlines() if path.exists() else []

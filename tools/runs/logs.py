@@ -114,8 +114,19 @@ def _kept_rows(folder: Path) -> list[dict]:
 
 
 def evaluations(folder: Path, metric: str) -> dict[int, dict]:
-    """The kept evaluations that have this metric, by step. A later one replaces an earlier."""
-    return {row[STEP]: row for row in _kept_rows(folder) if row.keys() >= {metric, STEP, TIME}}
+    """The kept evaluations that have this metric, by step, less those of weights that a resume has trained again."""
+    rows = {row[STEP]: row for row in _kept_rows(folder) if row.keys() >= {metric, STEP, TIME}}
+    now = {step: checksum(folder, step) for step, row in rows.items() if "checksum" in row}
+    return {step: row for step, row in rows.items() if now.get(step) in (None, row.get("checksum"))}
+
+
+def checksum(folder: Path, step: int) -> int | None:
+    """Of the tensors that the run has for this step, if it has any."""
+    for path in (folder / f"snapshots/{step}.pt", folder / "weights.pt"):
+        with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            if path.name != "weights.pt" or saved_step(path, None) == step:
+                return sum(entry.CRC for entry in archive.infolist() if "/data/" in entry.filename)
+    return None
 
 
 def label(folder: Path) -> str | None:
