@@ -4,12 +4,14 @@ import json
 import re
 import resource
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
 from helpers import benchmark, contents
 
 from tools import command as cli
+from tools.common.loading import ROOT
 from tools.study import aggregate, charts, results
 
 
@@ -231,3 +233,12 @@ def test_a_seed_that_compiled_for_long_doesn_t_hide_the_curve_against_time(tmp_p
     cli.main(["report", "runs"])
     seconds, returns = figures[1][1][0].lines[0].get_data()
     assert np.interp([10, 25, 90], seconds, returns) == pytest.approx([2, 5, 10])
+
+
+def test_the_files_are_written_though_nobody_reads_the_output(tmp_path):
+    fake_run(tmp_path / "run", 1, 10)
+    words = [ROOT / "benchmark.sh", "report", "run", "--out=out"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stdout.close()
+        assert "Traceback" not in process.stderr.read()
+    assert contents("out").keys() >= {"summary.json", "steps.png", "paper.tex"}

@@ -131,8 +131,7 @@ def main(options: Options, flags: list[str]) -> None:
     extras.require(options.device)
     print("Training each mode beside the baseline; compiling may take a minute.", flush=True)
     rows = check(options, flags)
-    print(output.table(rows))
-    output.write_json(options.out, options.device, rows=rows)
+    output.write_json(options.out, options.device, output.table(rows), rows=rows)
     for advice in dict.fromkeys(row["_advice"] for row in rows if "_advice" in row):
         print(advice)
     if faults := [f"{row['mode']}: {row['_fault']}" for row in rows if "_fault" in row]:

@@ -48,3 +48,8 @@ def main(argv: list[str] | None = None, commands: dict[str, str] = COMMANDS, usa
         module.main(parsed, flags) if takes_flags else module.main(parsed)
     except tuple(USER_ERRORS) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Stopped. The same command goes on from here.")
+    except BrokenPipeError:  # as after `| head`
+        sys.stdout = None  # or Python would try again as it exits
+        sys.exit(141)

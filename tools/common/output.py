@@ -98,7 +98,8 @@ def machine(device: str) -> Row:
     return info | {"python": platform.python_version()} | {k: found[k] for k in sorted(wanted & found.keys())}
 
 
-def write_json(path: Path, device: str, **results: Any) -> None:
+def write_json(path: Path, device: str, text: str = "", **results: Any) -> None:
+    """Prints `text` only once the file is written."""
     record = {"command": shlex.join([loading.PROGRAM, *sys.argv[1:]]), "machine": machine(device), **results}
     files.write(path, json.dumps(rounded(record)) + "\n")
-    print(f"Wrote {path}")
+    print(f"{text}\nWrote {path}".lstrip())

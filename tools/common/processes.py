@@ -15,3 +15,9 @@ def end_with_parent() -> None:
     """Call in a child: it gets SIGTERM when its parent dies, even of SIGKILL. Only Linux offers that."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(1, signal.SIGTERM)  # PR_SET_PDEATHSIG
+
+
+def leave_signals_to_parent() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    end_with_parent()

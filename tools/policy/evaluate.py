@@ -219,7 +219,7 @@ def _play_all(jobs: list[_Job], options: Options, named: bool) -> list[str]:
     workers = min(options.jobs or (processes.cores() if options.device == "cpu" else 1), len(jobs))
     with contextlib.ExitStack() as stack:
         if workers > 1:
-            pool = ProcessPoolExecutor(workers, initializer=processes.end_with_parent)
+            pool = ProcessPoolExecutor(workers, initializer=processes.leave_signals_to_parent)
             stack.callback(pool.shutdown, cancel_futures=True)
             results = pool.map(_run, jobs)
         else:
@@ -233,7 +233,7 @@ def _play_all(jobs: list[_Job], options: Options, named: bool) -> list[str]:
             if isinstance(outcome, str):
                 errors.append(name + outcome)
                 continue
-            tqdm.write(name + _line(job, outcome))
             if options.snapshots:
                 _keep(job, outcome)
+            tqdm.write(name + _line(job, outcome))
     return errors

@@ -79,12 +79,13 @@ def _nothing_to_report(runs: list[Row], metric: str, notes: list[str]) -> UserEr
     return UserError(f"No run has numbers for {metric}. Choose from {', '.join(logs.metric_names(folder))}.")
 
 
-def _write_tables(path: Path, rows: list[Row], notes: list[str]) -> None:
-    print("\n".join([output.table(rows), *notes]))
+def _write_tables(path: Path, rows: list[Row], notes: list[str]) -> str:
+    """Returns them as text, for when all files are written: whoever reads the output may stop early."""
     markdown = "\n\n".join([output.table(rows), *map(output.escaped, notes)])
     files.write(path.with_suffix(".md"), markdown + "\n")
     printed = [{k: x for k, x in row.items() if k not in ("by seed", "target", "s to target")} for row in rows]
     files.write(path.with_suffix(".tex"), output.latex(printed, notes))
+    return "\n".join([output.table(rows), *notes])
 
 
 def refuse_nonsense(options: Options) -> None:
@@ -104,8 +105,8 @@ def main(options: Options) -> None:
     notes += [f"Skipped: {note}" for run in runs for note in run.pop("skipped", [])]
     notes += [f"Note: {run.pop('stale')}" for run in runs if "stale" in run]
     if not runs and options.metric == RETURN and any("lacks" in run for run in everything):
-        print(f"No episode has ended in these runs, so this report is of {SO_FAR}.")
-        return main(dataclasses.replace(options, metric=SO_FAR))
+        main(dataclasses.replace(options, metric=SO_FAR))
+        return print(f"No episode has ended in these runs, so this report is of {SO_FAR}.")
     if not runs:
         raise _nothing_to_report(everything, options.metric, notes)
     groups = labels.renamed(grouped(runs), options.labels)
@@ -126,13 +127,12 @@ def main(options: Options) -> None:
     scores, method = aggregate.compare(groups, ranges, options.against) if compares else ([], [])
 
     out = options.out
-    _write_tables(out / "table", rows, notes if scores else notes + method)
+    texts = [_write_tables(out / "table", rows, notes if scores else notes + method)]
     paper.write(groups, out / "paper", options.decimals, options.lower_is_better)
     if scores:
-        print()
-        _write_tables(out / "aggregate", scores, method)
+        texts.append(_write_tables(out / "aggregate", scores, method))
         charts.intervals(groups, scores, out / f"aggregate.{options.format}")
     y_label = options.y_label or _AXIS_NAMES.get(options.metric, options.metric)
     for name, x, label in [("steps", "steps", "env steps"), ("time", "seconds", "median wall time (s)")]:
         charts.curves(groups, x, label, out / f"{name}.{options.format}", y_label, options.smooth, options.band)
-    output.write_json(out / "summary.json", "cpu", rows=rows, aggregate=scores, runs=runs)
+    output.write_json(out / "summary.json", "cpu", "\n\n".join(texts), rows=rows, aggregate=scores, runs=runs)
