@@ -242,3 +242,12 @@ def test_the_files_are_written_though_nobody_reads_the_output(tmp_path):
         process.stdout.close()
         assert "Traceback" not in process.stderr.read()
     assert contents("out").keys() >= {"summary.json", "steps.png", "paper.tex"}
+
+
+def test_a_summary_names_the_runs_own_device_and_libraries(tmp_path):
+    for seed in (1, 2):
+        fake_run(tmp_path / "runs" / str(seed), seed, 10, device="cuda:0", gpu="H100", versions={"torch": "2.11"})
+    for source in ("runs", "out/summary.json"):
+        assert report(source) == {"x eager": (2, 10)}
+        machine = json.loads((tmp_path / "out/summary.json").read_text())["machine"]
+        assert machine.items() >= {"device": "cuda:0", "gpu": "H100", "torch": "2.11"}.items()

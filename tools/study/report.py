@@ -135,4 +135,7 @@ def main(options: Options) -> None:
     y_label = options.y_label or _AXIS_NAMES.get(options.metric, options.metric)
     for name, x, label in [("steps", "steps", "env steps"), ("time", "seconds", "median wall time (s)")]:
         charts.curves(groups, x, label, out / f"{name}.{options.format}", y_label, options.smooth, options.band)
-    output.write_json(out / "summary.json", "cpu", "\n\n".join(texts), rows=rows, aggregate=scores, runs=runs)
+    own = [run.get("machine", {"device": run["device"]}) for run in runs]
+    machine = {name: ", ".join(sorted({x[name] for x in own if name in x})) for name in sorted(set().union(*own))}
+    summary: Row = {"machine": output.machine("cpu") | machine, "rows": rows, "aggregate": scores, "runs": runs}
+    output.write_json(out / "summary.json", "cpu", "\n\n".join(texts), **summary)
