@@ -5,6 +5,7 @@ import re
 import resource
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -212,9 +213,9 @@ def test_the_paper_s_table_has_one_precision_the_best_in_bold_and_labels_as_text
     cli.main(["report", "runs", "--out=out"])
     head, _, row = [" ".join(x.split()) for x in (tmp_path / "out/paper.md").read_text().splitlines()[:3]]
     assert head == r"| env | a_b \| 50% \$x\$ | \*\*ours\*\* |"
-    assert row == "| Toy-v0 | 1.00 ± 0.00 | **250.00 ± 50.00** |"
+    assert row == "| Toy-v0 | 1.00 [1.00, 1.00] | **250.00** [200.00, 300.00] |"
     latex = (tmp_path / "out/paper.tex").read_text()
-    assert r"a\_b" in latex and r"50\% \$x\$" in latex and r"$1.00 \pm 0.00$ & $\mathbf{250.00 \pm 50.00}$" in latex
+    assert r"a\_b" in latex and r"50\% \$x\$" in latex and r"& $\mathbf{250.00}\ [200.00, 300.00]$" in latex
 
 
 def test_a_final_return_from_long_ago_gets_a_note(tmp_path, capsys):
@@ -251,3 +252,11 @@ def test_a_summary_names_the_runs_own_device_and_libraries(tmp_path):
         assert report(source) == {"x eager": (2, 10)}
         machine = json.loads((tmp_path / "out/summary.json").read_text())["machine"]
         assert machine.items() >= {"device": "cuda:0", "gpu": "H100", "torch": "2.11"}.items()
+
+
+def test_the_paper_s_table_gives_a_lopsided_or_narrow_interval_as_it_is(tmp_path):
+    for gamma, finals in {1: [-147, -150, -645], 2: [-150.1, -150.3, -150.2]}.items():
+        for seed, final in enumerate(finals):
+            fake_run(tmp_path / "runs" / f"{gamma}-{seed}", seed, final, gamma=gamma)
+    report("runs")
+    assert r"$-314.00\ [-645.00, -147.00]$ & $\mathbf{-150.20}\ [-150.30, -150.10]$" in Path("out/paper.tex").read_text()

@@ -9,19 +9,18 @@ from ..common import files, output
 from . import aggregate, labels
 from .results import Groups
 
-Cell = tuple[float, float | None]  # the mean over seeds, and half the width of its interval
+Cell = tuple[float, ...]  # the mean over seeds, and with several seeds the ends of its interval
 
 
 def _cell(runs: list[output.Row]) -> Cell:
     finals = np.array([run["final"] for run in runs])
-    bounds = aggregate.interval(np.mean, [finals])
-    return finals.mean(), (bounds[1] - bounds[0]) / 2 if bounds else None
+    return finals.mean(), *(aggregate.interval(np.mean, [finals]) or ())
 
 
 def _decimals(cells: list[Cell]) -> int:
-    """Enough for three digits of the smallest mean."""
-    smallest = min((abs(mean) for mean, _ in cells if mean), default=1)
-    return int(np.clip(2 - math.floor(math.log10(smallest)), 0, 6))
+    """Enough for three digits of each mean, and two of each interval's width."""
+    sizes = [abs(cell[0]) for cell in cells] + [10 * (cell[2] - cell[1]) for cell in cells if cell[1:]]
+    return int(np.clip(2 - math.floor(math.log10(min((x for x in sizes if x > 1e-9), default=1))), 0, 6))
 
 
 def write(groups: Groups, path: Path, decimals: int | None, lower_is_better: bool) -> None:
@@ -37,16 +36,16 @@ def write(groups: Groups, path: Path, decimals: int | None, lower_is_better: boo
         latex.append([output.latex_text(env)])
         best = (min if lower_is_better else max)(round(mean, decimals) for mean, _ in row.values())
         for name in methods:
-            numbers = [f"{x:z.{decimals}f}" for x in row.get(name, ()) if x is not None]
+            mean, *ends = [f"{x:z.{decimals}f}" for x in row.get(name, ())] or [""]
             bold = name in row and len(row) > 1 and round(row[name][0], decimals) == best
-            plain = " ± ".join(numbers)
-            maths = r" \pm ".join(numbers)
-            markdown[-1].append(f"**{plain}**" if bold else plain)
-            latex[-1].append(rf"$\mathbf{{{maths}}}$" if bold else maths and f"${maths}$")
+            interval = "[{}, {}]".format(*ends) if ends else ""
+            markdown[-1].append(f"{f'**{mean}**' if bold else mean} {interval}".strip())
+            maths = (rf"\mathbf{{{mean}}}" if bold else mean) + (interval and rf"\ {interval}")
+            latex[-1].append(maths and f"${maths}$")
 
     counts = sorted({len(runs) for group in groups.values() for runs in group.values()})
     seeds = " to ".join(map(str, dict.fromkeys([counts[0], counts[-1]])))
-    note = f"Mean over {seeds} seeds, plus or minus half the width of its 95% bootstrap interval."
+    note = f"Mean over {seeds} seeds, and in brackets its 95% bootstrap interval."
     note += f" The {'lowest' if lower_is_better else 'highest'} mean of each env is in bold."
     files.write(path.with_suffix(".md"), f"{output.aligned(markdown)}\n\n{note}\n")
     files.write(path.with_suffix(".tex"), output.booktabs(latex, "l" + "r" * len(methods), [note]))

@@ -34,7 +34,7 @@ class Options:
     ranges: tuple[str, ...] = ()  # the values that score 0 and 1 across envs, as CartPole-v1=22,500
     against: str | None = None  # words of the setting that the others are compared with; the first by default
     band: Literal["interval", "stderr", "seeds", "none"] = "interval"  # how a figure shows the spread over seeds
-    decimals: int | None = None  # in paper.md and paper.tex; by default, three digits of the smallest mean
+    decimals: int | None = None  # in paper.md and paper.tex; by default, enough for each mean and interval
     lower_is_better: bool = False  # which end is bold there
 
 
