@@ -70,8 +70,7 @@ def test_a_tracked_study_and_its_rerun(study, tmp_path, capsys):
                 (30, 5),
                 (60, 5),
             ]
-        elif run.job_type == "Ablation":
-            assert f"gamma={config['gamma']}" in run.tags
+        assert "paper" in run.tags and (run.job_type != "Ablation" or f"gamma={config['gamma']}" in run.tags)
     settings = [("Ablation", 0.5), ("Ablation", 0.9), (labels[0], 0.99)]
     assert sorted(map(sorted, groups.values())) == [[(*x, seed) for seed in (1, 1, 2, 2)] for x in settings]
     assert len(names) == 12

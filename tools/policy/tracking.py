@@ -22,6 +22,8 @@ def send_evaluations(folder: Path, metric: str) -> None:
         raise UserError(f"{folder} records no wandb group. Train with --track, or drop --track here.")
     project, group, name = config["wandb_run"]
     where = {"project": project, "entity": config.get("wandb_entity"), "group": group, "job_type": logs.label(folder)}
+    if (folder / logs.TAGS).exists():
+        where["tags"] = (folder / logs.TAGS).read_text("utf-8").split(",")
     try:
         run = wandb.init(
             **where, name=f"{name}__eval", config=config, id=sent["id"], resume="allow", reinit="create_new", dir=folder

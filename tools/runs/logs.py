@@ -19,6 +19,7 @@ from ..common.errors import UserError
 FORMAT = 3  # of the folders that today's scripts write
 EVALUATIONS = "evaluations.jsonl"  # where `evaluate --snapshots` keeps its results
 LABEL = "label.txt"
+TAGS = "wandb/tags.txt"  # those that a sweep gave the run
 STEP = "global_step"
 TIME = "charts/wall_time"
 

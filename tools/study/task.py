@@ -51,6 +51,8 @@ class Task:
         self.folder.mkdir(parents=True, exist_ok=True)
         if self.label:
             files.write(self.folder / logs.LABEL, self.label)
+        if "--track" in self.command:
+            files.write(self.folder / logs.TAGS, self.variables["WANDB_TAGS"])
         command = [sys.executable, *self.command, f"--run-dir={self.folder}", "--resume", *extra]
         with open(self.log, "a") as log:
             return subprocess.Popen(
