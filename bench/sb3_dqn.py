@@ -23,6 +23,12 @@ from bench import peer_models  # noqa: E402
 from tools.common import loading  # noqa: E402
 
 dqn = loading.load("dqn")
+Args = dqn.Args
+TOOLS = dqn.TOOLS
+
+
+def parse_args(argv: list[str]) -> Any:
+    return dqn.parse_args([word for word in argv if word != "--squared-loss"])
 
 
 class Logged(gym.wrappers.RecordEpisodeStatistics):
@@ -79,4 +85,4 @@ def train(args: Any, squared_loss: bool = False) -> None:
 
 
 if __name__ == "__main__":
-    train(dqn.parse_args([word for word in sys.argv[1:] if word != "--squared-loss"]), "--squared-loss" in sys.argv)
+    train(parse_args(sys.argv[1:]), "--squared-loss" in sys.argv)

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import wandb_config, wandb_history, wandb_records
+from helpers import launch, wandb_config, wandb_history, wandb_records
 
 from tools import command as cli
 from tools.common.loading import ROOT, find
@@ -140,3 +140,22 @@ PLANS |= {"vector-ppo": 15, "vector-sac": 9, "pong": 1, "td3-hopper": 5}
 def test_the_studies_behind_the_results_plan(name, runs, capsys):
     cli.main(["study", str(ROOT / "studies" / f"{name}.toml"), "--dry-run"])
     assert capsys.readouterr().out.count("to go") == runs
+
+
+@pytest.mark.parametrize("release", ["format-3", "format-vector"])
+def test_a_seed_is_added_to_a_study_of_an_earlier_release(release, study):
+    text = """
+        seeds = [1]
+        mode = "eager"
+        envs = ["toys:Counter-v0"]
+        methods = [{ label = "DQN", script = "SCRIPT", flags = { total_timesteps = 30, learning_starts = 20 } }]
+    """
+    folder = Path("runs/paper/DQN/toys_Counter-v0/eager/seed-1").resolve()
+    shutil.copy(ROOT / "tests" / release / "dqn_fast/script.py", "dqn_fast.py")
+    flags = ["--env-id=toys:Counter-v0", "--total-timesteps=30", "--learning-starts=20", f"--run-dir={folder}"]
+    assert launch("dqn_fast.py", *flags).returncode == 0
+    with pytest.raises(SystemExit, match=re.escape(f"give {folder}/script.py as the script")):
+        study(text.replace("SCRIPT", "dqn"))
+    study(text.replace("SCRIPT", f"{folder}/script.py").replace("[1]", "[1, 2]"))
+    (row,) = json.loads(Path("runs/paper/report/summary.json").read_text())["rows"]
+    assert (row["setting"], row["seeds"], row["mean"]) == ("DQN", 2, 3)

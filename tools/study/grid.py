@@ -49,7 +49,7 @@ def points(grid: dict[str, list[str]]) -> list[dict[str, str]]:
 
 def typed(point: dict[str, str], module: Any) -> dict[str, Any]:
     """The point's values as arguments.spelled takes them: a switch as a bool, and a tuple as a list."""
-    fields = module.Args.__dataclass_fields__ if hasattr(module, "Args") else {}
+    fields = module.Args.__dataclass_fields__
     values: dict[str, Any] = {}
     for name, text in point.items():
         if name not in fields:

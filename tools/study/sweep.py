@@ -19,7 +19,7 @@ import tyro
 
 from ..common import arguments, files, loading, processes
 from ..common.errors import UserError
-from ..runs import logs, modules
+from ..runs import legacy, logs, modules
 from ..runs.interface import describe
 from . import grid, settings, tuned
 from .slurm import run_on_slurm
@@ -92,7 +92,7 @@ def plan(options: Options, flags: list[str]) -> list[Task]:
                 )
             continue
         first = planned.setdefault(f"{path} {config}", task.folder)
-        if config and first != task.folder:
+        if first != task.folder:
             raise UserError(f"{task.folder} would repeat {first}. Drop one, and give switches only in --modes.")
         reconcile(task, config)
         tasks[task.folder] = task
@@ -101,18 +101,21 @@ def plan(options: Options, flags: list[str]) -> list[Task]:
 
 def _task(
     options: Options, flags: list[str], module: Any, seed: int, env: str, mode: str, point: dict[str, str]
-) -> tuple[Task, dict[str, Any] | None]:
+) -> tuple[Task, dict[str, Any]]:
     """One run, and the Args that it will have."""
     path = Path(module.__file__)
     out = options.out.resolve()
-    if hasattr(module, "Args"):
-        describe(module)  # which refuses a script that the tools can't drive
+    stored = path.name == "script.py" and (path.parent / "config.json").exists()  # a run's own, of any release
+    script = legacy.describe(module) if stored else describe(module)
+    name = logs.read_config(path.parent).get("exp_name", path.stem) if stored else path.stem
     values = grid.typed(point, module)
     if options.tuned:
-        start = tuned.settings(describe(module).algorithm, env or module.Args.env_id)
+        start = tuned.settings(script.algorithm, env or module.Args.env_id)
         values = {name: value for name, value in start.items() if name not in _names(flags)} | values
 
     command = [str(path), f"--seed={seed}", *arguments.mode_flags(mode)]
+    if stored:
+        command.append(f"--exp-name={name}")
     if env:
         command.append(f"--env-id={env}")
     if options.track:
@@ -120,14 +123,15 @@ def _task(
     command += arguments.spelled(values) + flags
     config = wanted_config(module, [*command[1:], "--device", "cuda" if options.gpus else options.device])
 
-    method = grid.safe_name(options.label) if options.label else path.stem
+    method = grid.safe_name(options.label) if options.label else grid.safe_name(name) if stored else name
     folder = out / method / (re.sub(r"[^\w.-]", "_", env) or "default") / mode
-    folder = folder / grid.folder_name(point, config or {}) / f"seed-{seed}"
+    folder = folder / grid.folder_name(point, config) / f"seed-{seed}"
     paths = [*filter(None, [os.environ.get("PYTHONPATH")]), os.getcwd()]
     variables = {"PYTHONPATH": os.pathsep.join(paths)}
-    setting = [settings.fingerprint(path), settings.settings(config) if config else flags]
-    variables |= _wandb_variables(folder.relative_to(out.parent), options.label or path.stem, point, setting)
-    return Task(folder, command, variables, path.read_bytes(), options.label, _cores(config or {})), config
+    setting = [settings.fingerprint(path), settings.settings(config)]
+    variables |= _wandb_variables(folder.relative_to(out.parent), options.label or name, point, setting)
+    steps = config["total_timesteps"] or 0
+    return Task(folder, command, variables, path.read_bytes(), options.label, _cores(config), steps), config
 
 
 def _cores(config: dict[str, Any]) -> int:
@@ -153,30 +157,26 @@ def _wandb_variables(folder: Path, label: str, point: dict[str, str], setting: l
     }
 
 
-def wanted_config(module: Any, flags: list[str]) -> dict[str, Any] | None:
-    """The Args that these flags give a new run, or None where only the run itself can tell."""
-    if not hasattr(module, "Args"):
-        return None
+def wanted_config(module: Any, flags: list[str]) -> dict[str, Any]:
+    """The Args that these flags give a new run."""
     args = module.parse_args(flags)
     with contextlib.suppress(Exception, SystemExit), contextlib.redirect_stdout(None):  # the env may not start here
         args = module.with_defaults(args) if hasattr(module, "with_defaults") else args
     return dataclasses.asdict(args)
 
 
-def reconcile(task: Task, config: dict[str, Any] | None) -> None:
+def reconcile(task: Task, config: dict[str, Any]) -> None:
     """Refuse a folder that holds another run's results, and mark one that holds this run's as finished."""
-    marker, mend = task.folder / "finished", "Choose another --out, or delete that folder."
+    marker, mend = task.folder / "finished", "Choose another --out."
     task.require_free()
-    if not (task.folder / "config.json").exists() or not (config or marker.exists()):
+    if not (task.folder / "config.json").exists():
         return
     if settings.code(task.folder) not in (None, settings.fingerprint(Path(task.command[0]))):
+        mend = f"To add to these runs, give {task.folder / 'script.py'} as the script. Or choose another --out."
         raise UserError(f"{task.folder} was trained by another version of {task.command[0]}. {mend}")
     for path in modules.edited(task.folder, logs.read_config(task.folder)):
         raise UserError(f"{task.folder} was trained with another version of {path}. {mend}")
-    if config is None:
-        if not task.finished:
-            raise UserError(f"{task.folder} was trained with other flags. {mend}")
-    elif compare_settings(task, config, mend):
+    if compare_settings(task, config, mend):
         marker.unlink(missing_ok=True)
     elif marker.exists():
         files.write(marker, shlex.join(task.command))

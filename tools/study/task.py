@@ -23,6 +23,7 @@ class Task:
     source: bytes = b""  # the script, as it was when the sweep began
     label: str | None = None
     cores: int = 1  # that it keeps busy
+    steps: int = 0  # env steps in all
 
     @property
     def log(self) -> Path:
