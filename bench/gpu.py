@@ -23,7 +23,7 @@ class Options:
 
 def main(options: Options) -> None:
     extras.require("cuda")
-    tests = [sys.executable, "-m", "pytest", "tests/algos/test_gpu.py", "-n", "auto"]
+    tests = [sys.executable, "-m", "pytest", "-m", "gpu", "--all", "-n", "auto"]
     if options.tests and subprocess.run(tests, cwd=loading.ROOT).returncode:
         sys.exit("The GPU tests failed, so a speed would mean nothing.")
     table = peers.Options(options.cases, cores=0, rounds=options.rounds, seconds=0.25, device="cuda", out=options.out)

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..common.errors import UserError
 from ..common.extras import need
+from .progress import Progress
 from .task import Task
 
 GRACE = 120  # seconds of warning before the time limit, in which a run saves
@@ -23,7 +24,7 @@ class Job:
         if self.task.finished:  # by another sweep, while this waited
             return
         requeue = signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Slurm's warning would kill the script
-        self.process = self.task.start("--device", self.device)
+        self.process = self.task.start(self.device, {})
         signal.signal(signal.SIGUSR2, requeue)
         self.task.record(self.wait())
         if self.process.returncode == 128 + signal.SIGTERM:  # preempted and saved: stay until Slurm requeues us
@@ -45,7 +46,8 @@ class Job:
         return submitit.helpers.DelayedSubmission(Job(self.task, self.device))
 
 
-def run_on_slurm(tasks: list[Task], options: Any) -> None:
+def run_on_slurm(everything: list[Task], options: Any) -> None:
+    tasks = [task for task in everything if not task.finished]
     need("--slurm", "submitit")
     import submitit
 
@@ -64,22 +66,19 @@ def run_on_slurm(tasks: list[Task], options: Any) -> None:
         **{name: value for name, value in wanted.items() if value},
     )
     try:
-        jobs = submit(executor, tasks, options)
+        with executor.batch():
+            jobs = [executor.submit(Job(task, "cuda" if options.gpus else options.device)) for task in tasks]
     except submitit.core.utils.FailedJobError as error:
         raise UserError(f"Slurm refused the jobs: {str(error).strip()}\nCheck --partition and the limits.") from None
     array = jobs[0].job_id.split("_")[0]
     print(f"Submitted job {array}; Slurm's own logs are in {options.out / 'slurm'}", flush=True)
     try:
-        while queued(array):
-            time.sleep(5)
+        with Progress(everything) as progress:
+            while queued(array):
+                time.sleep(5)
+                progress.look_at(tasks)
     except KeyboardInterrupt:
         raise UserError(f"Stopped waiting. The jobs go on; scancel {array} stops them.") from None
-
-
-def submit(executor: Any, tasks: list[Task], options: Any) -> list[Any]:
-    device = "cuda" if options.gpus else options.device
-    with executor.batch():
-        return [executor.submit(Job(task, device)) for task in tasks]
 
 
 def queued(array: str) -> bool:

@@ -29,18 +29,10 @@ _OWNED = {"seed": "seeds", "env_id": "envs", "device": "--device", "run_dir": "-
 
 
 @dataclasses.dataclass
-class Options:
+class Options(sweep.Machine):
     file: tyro.conf.Positional[Path]  # the study, in TOML
     out: Path | None = None  # runs/NAME by default, after the file; the report goes to OUT/report
-    device: str = "cpu"  # cuda takes this machine's GPUs in turn
-    jobs: int = 0  # runs at a time; 0 is one per core or GPU, or no limit on Slurm
-    track: bool = False  # log the training and the evaluations to wandb
     dry_run: bool = False  # check the file, and list the runs
-    slurm: bool = False  # submit a job array, and wait for it
-    partition: str | None = None  # Slurm partition
-    gpus: int = 0  # Slurm GPUs per run; implies --device cuda
-    time_limit: int = 240  # Slurm minutes per job
-    memory_gb: int = 0  # Slurm memory per run; 0 takes the cluster's default
 
 
 @contextlib.contextmanager

@@ -8,41 +8,43 @@ import math
 import os
 import re
 import shlex
-import signal
-import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
 import tyro
 
-from ..common import arguments, files, loading, processes
+from ..common import arguments, files, loading
 from ..common.errors import UserError
 from ..runs import legacy, logs, modules
 from ..runs.interface import describe
 from . import grid, settings, tuned
+from .local import run_locally
 from .slurm import run_on_slurm
 from .task import Task
 
 MOST_RUNS = 10_000
 
 
-@dataclasses.dataclass
-class Options:
-    scripts: tuple[str, ...]  # paths, or names such as sac
-    envs: tuple[str, ...] = ()  # each script's own default if empty
-    modes: tuple[str, ...] = ("compile",)  # eager, or switches joined by +: baseline, compile+no_cudagraphs
-    seeds: tuple[int, ...] = (1, 2, 3, 4, 5)
-    out: Path = Path("runs/sweep")  # runs go to OUT/SCRIPT/ENV/MODE/seed-N
+@dataclasses.dataclass(kw_only=True)
+class Machine:
     device: str = "cpu"  # cuda takes this machine's GPUs in turn
-    jobs: int = 0  # runs at a time; 0 is one per core or GPU, or no limit on Slurm
+    jobs: int = 0  # runs at a time, which may share a GPU; 0 is one per core or GPU, or no limit on Slurm
     track: bool = False  # log to wandb, with a group for the seeds of each setting
     slurm: bool = False  # submit a job array, and wait for it
     partition: str | None = None  # Slurm partition
     gpus: int = 0  # Slurm GPUs per run; implies --device cuda
     time_limit: int = 240  # Slurm minutes per job; a run that needs longer saves and requeues
     memory_gb: int = 0  # Slurm memory per run; 0 takes the cluster's default
+
+
+@dataclasses.dataclass
+class Options(Machine):
+    scripts: tuple[str, ...]  # paths, or names such as sac
+    envs: tuple[str, ...] = ()  # each script's own default if empty
+    modes: tuple[str, ...] = ("compile",)  # eager, or switches joined by +: baseline, compile+no_cudagraphs
+    seeds: tuple[int, ...] = (1, 2, 3, 4, 5)
+    out: Path = Path("runs/sweep")  # runs go to OUT/SCRIPT/ENV/MODE/seed-N
     # flags to cross, as learning_rate=1e-3,3e-4 hidden_sizes=[64,64],[256,256]
     grid: tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]] = ()
     tuned: bool = False  # start from each task's tuned flags
@@ -71,6 +73,8 @@ def refuse_lost_flags(options: Options, flags: list[str]) -> None:
             )
     if twice := crossed & _names(flags):
         raise UserError(f"{min(twice)} is in --grid and after the --. Drop one.")
+    if options.jobs < 0:
+        raise UserError(f"--jobs is {options.jobs}. Give a number of runs, or 0.")
     if not options.slurm and (options.partition or options.gpus or options.memory_gb or options.time_limit != 240):
         raise UserError("--partition, --gpus, --memory-gb and --time-limit are for Slurm. Add --slurm, or drop them.")
 
@@ -199,45 +203,6 @@ def compare_settings(task: Task, config: dict[str, Any], mend: str) -> bool:
     return longer
 
 
-def local_slots(options: Options, cores_each: int = 1) -> list[str]:
-    """A device for each run that may go at once."""
-    if options.device == "cuda":
-        import torch
-
-        if not (devices := [f"cuda:{i}" for i in range(torch.cuda.device_count())]):
-            raise UserError("This machine has no CUDA GPU. Drop --device cuda.")
-    else:
-        devices = [options.device] * (max(processes.cores() // cores_each, 1) if options.device == "cpu" else 1)
-    return list(itertools.islice(itertools.cycle(devices), options.jobs or len(devices)))
-
-
-def run_locally(tasks: list[Task], slots: list[str]) -> None:
-    waiting = tasks[::-1]
-    running: dict[subprocess.Popen, tuple[Task, str]] = {}
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        while waiting or running:
-            while waiting and slots:
-                task, device = waiting.pop(), slots.pop(0)
-                if task.finished:  # by another sweep, meanwhile
-                    slots.append(device)
-                else:
-                    running[task.start("--device", device)] = task, device
-            time.sleep(0.1)
-            for process in [process for process in running if process.poll() is not None]:
-                task, device = running.pop(process)
-                task.record(process.returncode)
-                slots.append(device)
-                print("finished" if task.finished else "FAILED  ", task.folder, flush=True)
-    except KeyboardInterrupt:
-        sys.exit("Stopped. Run the same command to continue.")
-    finally:
-        for process in running:
-            process.terminate()
-        for process in running:
-            process.wait()
-
-
 def main(options: Options, flags: list[str]) -> None:
     run(plan(options, flags), options)
     print(f"All finished. Next: {loading.PROGRAM} report {shlex.quote(str(options.out))}")
@@ -248,12 +213,12 @@ def run(tasks: list[Task], options: Options) -> None:
     todo = [task for task in tasks if not task.finished]
     print(f"{len(tasks)} runs: {len(tasks) - len(todo)} finished, {len(todo)} to go", flush=True)
     if todo and options.slurm:
-        run_on_slurm(todo, options)
+        run_on_slurm(tasks, options)
     elif todo:
-        run_locally(todo, local_slots(options, max(task.cores for task in todo)))
+        run_locally(tasks, options.device, options.jobs)
     failed = [task for task in tasks if not task.finished]
     for task in failed:
-        lines = task.log.read_text().splitlines()[-3:] if task.log.exists() else ["it never started"]
+        lines = task.last_words.splitlines()[-3:] or ["it said nothing"]
         print(f"Failed: {task.log}", *lines, sep="\n    ")
     if failed:
         sys.exit(f"{len(failed)} of {len(tasks)} runs failed.")

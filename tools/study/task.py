@@ -1,7 +1,9 @@
 """One run of a sweep."""
 
+import contextlib
 import dataclasses
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -14,6 +16,13 @@ from ..common.errors import UserError
 from ..runs import logs
 
 
+def _tail(path: Path, start: int = 0) -> str:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - 16_000, start))
+        return file.read().decode(errors="replace")
+    return ""
+
+
 @dataclasses.dataclass
 class Task:
     folder: Path
@@ -24,6 +33,8 @@ class Task:
     label: str | None = None
     cores: int = 1  # that it keeps busy
     steps: int = 0  # env steps in all
+    failures: int = 0
+    log_start: int = 0
 
     @property
     def log(self) -> Path:
@@ -36,8 +47,12 @@ class Task:
 
     @property
     def logged_step(self) -> int:
-        path = self.folder / "metrics.jsonl"
-        return int(logs.read(path, []).last[0])
+        return int([0, *re.findall(r'"global_step": (\d+),', _tail(self.folder / "metrics.jsonl"))][-1])
+
+    @property
+    def last_words(self) -> str:
+        """The end of its latest try's output."""
+        return _tail(self.log, self.log_start)
 
     def require_free(self) -> None:
         """A run holds this lock for as long as it lives."""
@@ -47,21 +62,23 @@ class Task:
         except filelock.Timeout:
             raise UserError(f"{self.folder} is in use by a run. Let that end, or choose another --out.") from None
 
-    def start(self, *extra: str) -> subprocess.Popen:
+    def start(self, device: str, variables: dict[str, str], start_new_session: bool = False) -> subprocess.Popen:
         self.require_free()
         self.folder.mkdir(parents=True, exist_ok=True)
         if self.label:
             files.write(self.folder / logs.LABEL, self.label)
         if "--track" in self.command:
             files.write(self.folder / logs.TAGS, self.variables["WANDB_TAGS"])
-        command = [sys.executable, *self.command, f"--run-dir={self.folder}", "--resume", *extra]
+        command = [sys.executable, *self.command, f"--run-dir={self.folder}", "--resume", "--device", device]
         with open(self.log, "a") as log:
+            self.log_start = log.tell()
             return subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=os.environ | self.variables,
+                env=os.environ | self.variables | variables,
+                start_new_session=start_new_session,
                 preexec_fn=processes.end_with_parent if os.name == "posix" else None,
             )
 
