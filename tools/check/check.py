@@ -19,7 +19,7 @@ import tyro
 
 from ..common import arguments, extras, loading, output
 from ..common.errors import UserError
-from ..runs.interface import describe
+from ..runs.interface import algorithm_length, broken_graph, describe
 from . import lockstep, mistakes
 
 
@@ -65,7 +65,7 @@ def blame(error: BaseException, path: Path) -> str:
     if isinstance(error, lockstep.Differs | SystemExit) or type(error).__name__ == "UserError":
         return str(error).removeprefix("error: ")
     source = path.read_text().splitlines()
-    foot = next((i for i, line in enumerate(source) if line.startswith("# -------- That is all of")), len(source))
+    foot = algorithm_length(source)
     lines = [frame.lineno or 0 for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
     lines += map(int, re.findall(rf'{re.escape(path.name)}(?:", line |:)(\d+)', str(error)))
     line = ([n for n in lines if n <= foot] or lines or [1])[-1]
@@ -97,10 +97,8 @@ def judge(path: Path, flags: list[str], mode: str, options: Options, shortened: 
         fault = next(mistakes.stray_tensors(run.fast.agent), "")
     row: output.Row = {"mode": arguments.true_mode(mode, args) + " (stand-in)" * stand_in}
     row["result"] = "FAIL" if fault else "ok"
-    advice = re.search(
-        r"(?:needs one graph, and|half the speed:|Going on uncompiled:) (.*)", fault + "\n" + said.getvalue()
-    )
-    if "needs one graph" in fault:  # nothing is wrong with what it computes
+    advice = broken_graph(f"{fault}\n{said.getvalue()}")
+    if broken_graph(fault):  # nothing is wrong with what it computes
         row["result"] = "stops: needs one graph"
         fault = ""
     row |= {"steps": run.fast.steps, "updates": run.fast.updates, "difference": run.lasting, "largest": run.single}
@@ -109,7 +107,7 @@ def judge(path: Path, flags: list[str], mode: str, options: Options, shortened: 
         if row["result"] == "ok" and advice:
             row["result"] = "right, but not in one graph"
     if advice:
-        row["_advice"] = advice[1]
+        row["_advice"] = advice
     return row | {"_fault": fault} if fault else row
 
 

@@ -20,7 +20,7 @@ import torch
 
 from ..common import arguments, loading
 from ..common.observations import in_numpy
-from ..runs.interface import describe
+from ..runs import interface
 from . import standin
 
 JUMP = 100  # a single update may differ by this many tolerances: rounding now and then flips a ReLU
@@ -41,51 +41,32 @@ class _Trainer:
     """One run, which calls `pause(kind, value)` at each action and update, and acts on what that returns."""
 
     def __init__(self, script: Path, pause: Callable[[str, Any], Any], watch_actions: bool) -> None:
-        self.module = module = loading.load(script)
+        self.module = loading.load(script)
         self.pause = pause
         self.agent: Any = None
         self.steps = self.updates = 0
-        self.chosen: Any = None
-        self._after(module.Agent, "__init__", lambda _, agent, *__: self._adopt(agent))
-        self._after(module, "speed_up", self._watch_update)
+        self.tie: Any = None  # the discrete action that the env got, where that wasn't the chosen one
+        inside = interface.describe(self.module)
+        inside.watch_updates(self._before_update, self._after_update)
+        inside.change_graphs(standin.interpreted)
+        inside.change_stored_actions(lambda action: action if self.tie is None else self.tie)
         if watch_actions:
-            describe(module).watch_actions(self._act)
-        if hasattr(module, "CudaGraph"):  # an interpreter's errors name the script's line
-            self._after(module.CudaGraph, "__init__", lambda _, graph, fn, *__: standin.interpret(graph, fn))
-        if hasattr(module, "Replay") and not describe(module).batched:  # after a near tie, store what the env got
-            add = module.Replay.add
-            module.Replay.add = lambda replay, *fields: add(replay, *self._as_played(fields))
+            inside.watch_actions(self._act)
 
-    @staticmethod
-    def _after(owner: Any, name: str, then: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-        setattr(owner, name, lambda *inputs, **kwargs: then(original(*inputs, **kwargs), *inputs))
+    def _before_update(self, agent: Any) -> None:
+        self.agent = agent
+        if not self.updates:
+            self.pause("start", agent)
 
-    def _adopt(self, agent: Any) -> None:
-        self.agent = agent if self.agent is None else self.agent  # an edit may build more, to copy fresh weights from
-
-    def _watch_update(self, fast: Callable[..., Any], fn: Any, *_: Any) -> Callable[..., Any]:
-        def update(*inputs: Any) -> Any:
-            self.agent = getattr(fn, "__self__", self.agent)
-            if not self.updates:
-                self.pause("start", self.agent)
-            out = fast(*inputs)
-            self.updates += 1
-            self.pause("update", self.agent)
-            return out
-
-        return update if "update" in getattr(fn, "__name__", "") else fast
+    def _after_update(self, agent: Any) -> None:
+        self.updates += 1
+        self.pause("update", agent)
 
     def _act(self, action: Any, count: int) -> Any:
         self.steps += count
-        self.chosen = action
-        self.played = self.pause("action", action)
-        return self.played
-
-    def _as_played(self, fields: tuple) -> tuple:
-        if isinstance(self.chosen, int) and self.chosen != self.played:
-            return fields[0], self.played, *fields[2:]
-        return fields
+        played = self.pause("action", action)
+        self.tie = played if isinstance(action, int) and action != played else None
+        return played
 
     def train(self, flags: list[str], mode: str, device: str) -> None:
         with tempfile.TemporaryDirectory() as folder, contextlib.suppress(Enough):
@@ -224,8 +205,10 @@ class Comparison:
 def _forgive_noise(ours: Any, theirs: Any) -> None:
     """Where a gradient is 0 but for rounding, as for a bias before BatchNorm, Adam turns the rounding into a step."""
     for mine, other in zip(ours.modules(), theirs.modules()):
-        if hasattr(other, "params") and hasattr(other, "v") and mine.v.shape == other.v.shape:
-            squares = torch.maximum(mine.v, other.v)
-            noise = (squares > 0) & (squares < 1e-10 * other.v.mean())
-            for p, q, mask in zip(mine.params, other.params, noise.split([q.numel() for q in other.params])):
-                p.copy_(torch.where(mask.view_as(q), q, p))
+        if (own := interface.adam_squares(mine)) and (reference := interface.adam_squares(other)):
+            (params, v), (their_params, their_v) = own, reference
+            if v.shape == their_v.shape:
+                squares = torch.maximum(v, their_v)
+                noise = (squares > 0) & (squares < 1e-10 * their_v.mean())
+                for p, q, mask in zip(params, their_params, noise.split([q.numel() for q in their_params])):
+                    p.copy_(torch.where(mask.view_as(q), q, p))

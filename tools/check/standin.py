@@ -89,9 +89,10 @@ def capture(graph: Graph, **options: Any) -> Iterator[None]:
         tensor.copy_(before)
 
 
-def interpret(graph: Any, fn: Any) -> None:
-    if torch.cuda.CUDAGraph is Graph and isinstance(fn, torch.fx.GraphModule):
-        graph.fn = torch.fx.Interpreter(fn).run
+def interpreted(fn: Any) -> Any:
+    """Under the stand-in, so that an error names the script's line."""
+    standing_in = torch.cuda.CUDAGraph is Graph and isinstance(fn, torch.fx.GraphModule)
+    return torch.fx.Interpreter(fn).run if standing_in else fn
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
-"""All that the tools know of a script. Its TOOLS declares what can't be worked out; docs/editing.md lists the keys."""
+"""All that the tools know of a script's insides. docs/editing.md lists the names that they call, and TOOLS' keys."""
 
+import re
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,13 @@ from ..common.errors import UserError
 
 Tensor = Any  # torch's. A timed peer imports this module, and RLtools can't share a process with torch.
 _RUN_FLAGS = ("env_id", "seed", "total_timesteps", "baseline", "compile", "cudagraphs", "device", "run_dir")
+MODES = ("baseline", "compile", "cudagraphs", "compile_env")
+LESSER_SWITCHES = ["lerp", "batched_values", "channels_last", "onednn", "numpy_policy"]
+LESSER_SWITCHES += ["fuse_thin", "transposed", "quick_tanh"]
+# What `train` holds that a resume makes anew, or of which it saves only the part in use.
+_NOT_STATE = "args run stats env envs games seats rollout data index training"
+_NOT_STATE += " replay.rows replay.host replay.transitions replay.frames replay.size replay.span replay.window"
+NOT_STATE = f"{_NOT_STATE} replay.last_obs".split()
 _NEED_A_GRAPH = ("compile", "cudagraphs", "fuse_thin", "transposed", "quick_tanh", "compile_env")
 
 
@@ -67,6 +76,50 @@ class Script:
 
         self.module.make_env = make_env
 
+    def watch_updates(self, before: Callable[[Any], None], after: Callable[[Any], None]) -> None:
+        """From now on, these get the agent around each update."""
+        agents: list = []  # an edit may build more, to copy fresh weights from
+        _after(self.module.Agent, "__init__", lambda _, agent, *__: agents.append(agent))
+
+        def watched(fast: Callable, fn: Any, *_: Any) -> Callable:
+            def update(*inputs: Any) -> Any:
+                agent = getattr(fn, "__self__", None) or agents[0]
+                before(agent)
+                out = fast(*inputs)
+                after(agent)
+                return out
+
+            return update if "update" in getattr(fn, "__name__", "") else fast
+
+        _after(self.module, "speed_up", watched)
+
+    def watch_run(self, watch: Callable[[Any, dict[str, Any], bool], None]) -> None:
+        """watch(run, the variables of `train`, whether one step is left), once the run starts and after each step."""
+        steps = []
+
+        def call(_: None, run: Any, *__: Any) -> None:
+            frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "train")
+            steps.append(run.step)
+            watch(run, next(frames).f_locals, 2 * run.step - steps[-2:][0] >= run.args.total_timesteps)
+
+        _after(self.module.Run, "start", call)
+        _after(self.module.Run, "record", call)
+
+    def change_graphs(self, change: Callable[[Any], Any]) -> None:
+        """From now on, a CUDA graph records change(fn)."""
+        if hasattr(self.module, "CudaGraph"):
+            _after(self.module.CudaGraph, "__init__", lambda _, graph, fn, *__: setattr(graph, "fn", change(fn)))
+
+    def change_stored_actions(self, change: Callable[[Any], Any]) -> None:
+        """From now on, a replay of one env stores change(action)."""
+        if hasattr(self.module, "Replay") and not self.batched:
+            add = self.module.Replay.add
+            self.module.Replay.add = lambda replay, obs, action, *rest: add(replay, obs, change(action), *rest)
+
+    def is_scaling(self, layer: Any) -> bool:
+        """Whether this wrapper is the script's own for actions."""
+        return getattr(getattr(layer, "func", None), "__qualname__", "").startswith(("scaled.", "from_zero."))
+
     def read(self, path: Path) -> dict[str, Any]:
         """The state in one of a run's files."""
         import torch
@@ -116,6 +169,26 @@ class Script:
         """Actions [N, ...] for observations [N, ...] of make_env's. `state` moves on, in place."""
         x, state[:] = self.remember(agent, self.normalized(agent, obs), state)
         return self.head(agent, x, sample)
+
+
+def _after(owner: Any, name: str, then: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *inputs, **kwargs: then(original(*inputs, **kwargs), *inputs))
+
+
+def adam_squares(module: Any) -> tuple[list[Tensor], Tensor] | None:
+    """If it is one of the scripts' optimizers, its parameters and their mean squared gradient, as one vector."""
+    return (module.params, module.v) if hasattr(module, "params") and hasattr(module, "v") else None
+
+
+def algorithm_length(source: list[str]) -> int:
+    """The number of lines above the speed machinery."""
+    return next((i for i, line in enumerate(source) if line.startswith("# -------- That is all of")), len(source))
+
+
+def broken_graph(said: str) -> str:
+    """Where a script has said that its update can't be one graph, the line and the mend."""
+    return "".join(re.findall(r"(?:needs one graph, and|half the speed:|Going on uncompiled:) (.*)", said)[:1])
 
 
 def describe(module: Any) -> Script:

@@ -8,13 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ..runs import legacy
+from ..runs.interface import LESSER_SWITCHES, MODES
 
-_MODES = ("baseline", "compile", "cudagraphs", "compile_env")
-_SWITCHES = ["lerp", "batched_values", "channels_last", "onednn", "numpy_policy"]
-_SWITCHES += ["fuse_thin", "transposed", "quick_tanh"]
-_NOT_SETTINGS = {*_MODES, *_SWITCHES, *legacy.RETIRED_FLAGS, "env_id", "seed", "device", "num_threads", "async_envs"}
+_NOT_SETTINGS = {*MODES, *LESSER_SWITCHES, *legacy.RETIRED_FLAGS, "env_id", "seed", "device", "num_threads", "gpu"}
 _NOT_SETTINGS |= {"run_dir", "resume", "log_every", "save_every", "eval_every", "track", "exp_name", "format"}
-_NOT_SETTINGS |= {"observation_space", "action_space", "modules", "versions", "gpu"}
+_NOT_SETTINGS |= {"observation_space", "action_space", "modules", "versions", "async_envs"}
 
 
 def settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -25,12 +23,12 @@ def settings(config: dict[str, Any]) -> dict[str, Any]:
 
 def switches(config: dict[str, Any]) -> dict[str, bool]:
     """The lesser ones. They tell runs apart only where those differ in them."""
-    return {name: config[name] for name in _SWITCHES if name in config}
+    return {name: config[name] for name in LESSER_SWITCHES if name in config}
 
 
 def mode(config: dict[str, Any]) -> str:
     """The main switches as they would be typed, and any that --baseline hasn't turned off."""
-    names = [*_MODES, *_SWITCHES] if config["baseline"] else _MODES
+    names = [*MODES, *LESSER_SWITCHES] if config["baseline"] else MODES
     words = [name for name in names if config.get(name)]
     if "cuda" in config["device"] and "compile" in words and not {"baseline", "cudagraphs"} & {*words}:
         words.insert(1, "no_cudagraphs")
