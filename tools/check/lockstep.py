@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch._inductor.config
 
 from ..common import arguments, loading
 from ..common.observations import in_numpy
@@ -142,6 +143,8 @@ class Comparison:
             stack.callback(setattr, MATMUL, "fp32_precision", MATMUL.fp32_precision)  # some copies leave it set
             baseline = _Baseline(self.script, self.flags, self.device, self.watch_actions)
             self.baseline = stack.enter_context(contextlib.closing(baseline))
+            if torch.__version__ < "2.13":
+                stack.enter_context(torch._inductor.config.patch(post_grad_custom_post_pass=_draw_in_order))
             if stand_in:
                 stack.enter_context(standin.fake_cuda())
             self.fast.train(self.flags, self.mode, self.device)
@@ -199,6 +202,15 @@ class Comparison:
         ours, theirs, before = ours.float(), theirs.float(), before.float()
         beyond = ((ours - theirs).abs() - 2.4e-7 * torch.maximum(theirs.abs(), before.abs())).clamp(min=0)
         return float(beyond.norm() / (theirs - before).norm().clamp(min=1e-30))
+
+
+def _draw_in_order(graph: Any) -> None:
+    """Before torch 2.13, Inductor may swap two independent draws. That run is as good, but it isn't the baseline's."""
+    from torch._inductor.fx_passes.control_dependencies import preserve_node_ordering
+
+    draws = [node for node in graph.nodes if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())]
+    order: Any = {later: [earlier] for earlier, later in zip(draws, draws[1:])}
+    preserve_node_ordering(graph, order)
 
 
 @torch.no_grad()
