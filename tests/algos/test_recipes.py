@@ -100,19 +100,14 @@ def test_recipe(title, tmp_path, trace_only, stand_ins):
 
 @pytest.mark.parametrize("title", RECIPES)
 def test_a_recipe_keeps_its_state_across_a_resume(title, tmp_path, stand_ins):
-    """Whatever it keeps must be saved, so a run that stops and goes on must find all of it as it was."""
-    name, module = RECIPES[title][0], load(recipe(title, tmp_path))
-    size = ["--num-steps=6", "--num-minibatches=2"] if "ppo" in name else ["--learning-starts=8", "--batch-size=4"]
-    flags = [*size, "--hidden-sizes=8", "--eval-episodes=0", *FLAGS.get(title, "").split(), "--resume"]
-    flags += ["--num-envs=4"] * ("ppo" in name) + ["--train-frequency=1", "--buffer-size=500"] * ("ppo" not in name)
-    runs = kept(module, "Run")
-    train(module, "run", *flags, "--total-timesteps=96")
-    train(module, "run", *flags, "--total-timesteps=96")  # which restores, and trains no more
-    first, second = ({name: part.state_dict() for name, part in run.parts().items()} for run in runs)
-    assert_same(second, first)
-    assert (runs[1].kept, runs[1].updates) == (runs[0].kept, runs[0].updates)
-    train(module, "run", *flags, "--total-timesteps=144")
-    assert checkpoint("run")["global_step"] == 144
+    flags = ["--hidden-sizes=16", *FLAGS.get(title, "").split()]
+    assert faults(recipe(title, tmp_path), flags, "resume", updates=16) == []
+
+
+def test_priorities_that_are_not_saved_are_noticed(tmp_path):
+    unsaved = (r"(self.priority = nn.Buffer.*)\)$", r"\1, persistent=False)")
+    script = rewritten(recipe("Prioritised replay", tmp_path), tmp_path, unsaved)
+    assert faults(script, [], "resume", updates=16)[0].startswith("agent.priority didn't")
 
 
 @pytest.mark.parametrize("title", TASKS)

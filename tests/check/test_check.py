@@ -91,3 +91,31 @@ def test_steps_reach_a_late_edit_and_check_says_how_far_it_looked(tmp_path):
 def test_a_copy_of_a_released_script_passes(case, trace_only):
     name = case if "vector" in case else f"{case}_fast"
     assert faults(str(ROOT / "tests/format-3" / name / "script.py"), CASES[case][1], updates=8) == []
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_stock_script_loses_nothing_in_a_resume(case):
+    assert faults(*CASES[case], "resume", updates=8) == []
+
+
+def before_the_loop(line):
+    return [(r"^    agent = Agent.*\n", rf"\g<0>    {line}\n")]
+
+
+def in_the_loop(line):
+    return [(r"^( +)run\.record", rf"\1{line}\n\g<0>")]
+
+
+@pytest.mark.parametrize(
+    ("edits", "lost"),
+    [
+        (in_init("self.q[0].count = 0") + in_update("self.q[0].count += 1"), "agent.q.0.count"),
+        (in_init("self.n = nn.Buffer(torch.zeros(()), persistent=False)") + in_update("self.n += 1"), "agent.n"),
+        (before_the_loop("seen = []") + in_the_loop("seen.append(reward)"), "seen"),
+        (in_the_loop("replay.age = getattr(replay, 'age', 0) + 1"), "replay.age"),
+        (before_the_loop("began = time.time()") + in_the_loop("agent.beta = step / 100"), None),
+    ],
+)
+def test_check_names_the_state_that_a_resume_loses(edits, lost, tmp_path):
+    found = faults(rewritten("dqn", tmp_path, *edits), CASES["dqn"][1], "resume", updates=8)
+    assert [fault.partition(" didn't come back")[0] for fault in found] == ([lost] if lost else [])

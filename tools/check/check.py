@@ -1,7 +1,7 @@
 """Train a script in each fast mode beside its baseline, and compare every action, and every tensor after every update.
 
 Also counts --compile's graphs, and checks that the update and the policy can be captured: for real with
---device cuda, and otherwise by a CPU stand-in.
+--device cuda, and otherwise by a CPU stand-in. The mode `resume` stops and resumes it, and names what is lost.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import math
 import re
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ import tyro
 from ..common import arguments, extras, loading, output
 from ..common.errors import UserError
 from ..runs.interface import algorithm_length, broken_graph, describe
-from . import lockstep, mistakes
+from . import lockstep, mistakes, resuming
 
 
 @dataclasses.dataclass
@@ -73,31 +74,41 @@ def blame(error: BaseException, path: Path) -> str:
     return f"{gist[:400]}\n    {path.name}:{line}: {source[line - 1].strip()}"
 
 
+def attempt(path: Path, work: Callable[[], None]) -> tuple[str, str]:
+    """Its fault, if it has one, and what the script said."""
+    said = io.StringIO()
+    try:
+        with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said), mistakes.choices_checked():
+            work()
+    except (Exception, SystemExit, lockstep.Differs) as error:
+        if isinstance(error, SystemExit) and isinstance(error.code, int):  # a signal
+            raise
+        return blame(error, path), said.getvalue()
+    return "", said.getvalue()
+
+
 def judge(path: Path, flags: list[str], mode: str, options: Options, shortened: bool = True) -> output.Row:
+    if mode == "resume":
+        most = math.inf if shortened else options.updates
+        fault, _ = attempt(path, lambda: resuming.compare(path, [*flags, "--device", options.device], most))
+        return {"mode": mode, "result": "FAIL", "_fault": fault} if fault else {"mode": mode, "result": "ok"}
     args = loading.load(path).parse_args([*flags, *arguments.mode_flags(mode), "--device", options.device])
     stand_in = args.cudagraphs and options.device == "cpu"
-    counters, fault = torch._dynamo.utils.counters, ""
+    counters = torch._dynamo.utils.counters
     torch.compiler.reset()
     counters.clear()
     run = lockstep.Comparison(path, flags, mode, options.device, options.tolerance)
     if not shortened:
         run.most_updates = math.inf if options.steps else options.updates
         run.most_steps = options.steps or math.inf
-    said = io.StringIO()
-    try:
-        with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said), mistakes.choices_checked():
-            run.run(stand_in)
-    except (Exception, SystemExit, lockstep.Differs) as error:
-        if isinstance(error, SystemExit) and isinstance(error.code, int):  # a signal
-            raise
-        fault = blame(error, path)
+    fault, said = attempt(path, lambda: run.run(stand_in))
     if not fault and not run.fast.updates:
         raise UserError("No update ran, so there is nothing to compare. Raise --steps, or name it `update`.")
     if stand_in and not fault:
         fault = next(mistakes.stray_tensors(run.fast.agent), "")
     row: output.Row = {"mode": arguments.true_mode(mode, args) + " (stand-in)" * stand_in}
     row["result"] = "FAIL" if fault else "ok"
-    advice = broken_graph(f"{fault}\n{said.getvalue()}")
+    advice = broken_graph(f"{fault}\n{said}")
     if broken_graph(fault):  # nothing is wrong with what it computes
         row["result"] = "stops: needs one graph"
         fault = ""
@@ -117,7 +128,7 @@ def check(options: Options, flags: list[str]) -> list[output.Row]:
     short = short_run(module, flags, options.updates, int(options.steps))
     alone = [f"baseline+{name}" for name in describe(module).eager_switches(options.device)]
     uncaptured = "compile" if options.device == "cpu" else "compile+no_cudagraphs"
-    modes = options.modes or (*alone, "eager", "cudagraphs", "compile+cudagraphs", uncaptured)
+    modes = options.modes or (*alone, "eager", "cudagraphs", "compile+cudagraphs", uncaptured, "resume")
     for mode in modes:
         words = {word.removeprefix("no_") for word in mode.replace("-", "_").split("+")}
         if unknown := words - {"eager", *arguments.fields(module)}:
@@ -134,4 +145,5 @@ def main(options: Options, flags: list[str]) -> None:
         print(advice)
     if faults := [f"{row['mode']}: {row['_fault']}" for row in rows if "_fault" in row]:
         sys.exit("\n".join(faults))
-    print(f"Looked at the first {rows[0]['steps']:,} env steps. An edit that acts later needs --steps to reach it.")
+    if steps := max(row.get("steps", 0) for row in rows):
+        print(f"Looked at the first {steps:,} env steps. An edit that acts later needs --steps to reach it.")
