@@ -859,7 +859,7 @@ class Episodes(gym.Wrapper):
         return obs, None if game_goes_on else row
 
 
-def flat(space: Any, x: Any) -> np.ndarray:
+def flat(space: Any, x: Any) -> Any:
     """As gym's flatten, which would round a wrapper's fractions to a Box's own type."""
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         parts = enumerate(space) if isinstance(space, gym.spaces.Tuple) else space.items()

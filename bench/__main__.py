@@ -10,9 +10,11 @@ USAGE = f"""{command.USAGE}
   solve             seconds from launch to a solved task, beside Stable-Baselines3 and SBX
   start SCRIPTS...  seconds from launch to exit of a very short compiled run
   micro             where a step's time goes
+  predict           microseconds for a loaded policy to act, beside Stable-Baselines3
   versions          train and check every script on the oldest and the newest libraries
   gpu               the GPU tests and the GPU table"""
-BENCHMARKS = {name: f"bench.{name}" for name in ("ablate", "peers", "solve", "start", "micro", "versions", "gpu")}
+_NAMES = ("ablate", "peers", "solve", "start", "micro", "predict", "versions", "gpu")
+BENCHMARKS = {name: f"bench.{name}" for name in _NAMES}
 
 
 def main(argv: list[str]) -> None:

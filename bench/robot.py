@@ -38,4 +38,4 @@ class Robots(gym.vector.VectorEnv):
         return torch.cat([joints, joints[:, :2] * joints[:, 2:]], dim=1).view(self.num_envs, -1)
 
 
-gym.register("Robot-v0", vector_entry_point=Robots)
+gym.register("Robot-v0", vector_entry_point=f"{__name__}:Robots")

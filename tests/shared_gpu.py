@@ -1,7 +1,7 @@
 """A stand-in for a GPU that runs share, kept in files under $GPU, and for NVIDIA's control program.
 
-As an env: a run takes a place, and fails if it finds $GPU_PLACES taken. Under --seed $GPU_CULPRIT it faults at each step
-90, and then so do its neighbours, and each newcomer until all have left.
+As an env: a run takes a place, and fails if it finds $GPU_PLACES taken. Under --seed $GPU_CULPRIT it faults at each
+step 90, and then so do its neighbours, and each newcomer until all have left.
 As a program: it does what nvidia-cuda-mps-control's manual says, and notes each call.
 """
 

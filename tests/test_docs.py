@@ -108,7 +108,9 @@ def test_a_copy_goes_from_check_to_export(source):
     assert re.findall(r"rate=(\S+) & 1 &", (project / "figure/table.tex").read_text()) == ["0.0003", "0.001"]
     assert float(re.search(r"^return (\S+)", output, re.M)[1]) >= 8
     shutil.copytree(ROOT / "tests/format-vector/ppo_atari_fast", "old")  # whose env is bench.envs:Catch-v0
-    subprocess.run("python old/script.py --run-dir old --resume --total-timesteps 72".split(), env=env, check=True)
+    subprocess.run(
+        ["python", "old/script.py", "--run-dir=old", "--resume", "--total-timesteps=72"], env=env, check=True
+    )
     assert checkpoint("old")["global_step"] == 72
     assert {*os.listdir(project)} == {"my_dqn.py", "results", "study", "figure", "policy.onnx"}
 

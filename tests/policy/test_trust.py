@@ -198,7 +198,11 @@ def test_a_wrapper_with_state_over_the_scaling_needs_the_policy_s_own_env(tmp_pa
 
 @pytest.mark.parametrize(
     ("name", "edit"),
-    [("sac", (r"nn.ReLU\(\)", "nn.SiLU()")), ("dqn", (r"nn.ReLU\(\)", "nn.SiLU()")), ("td3", (r"low \+ radius", "low"))],
+    [
+        ("sac", (r"nn.ReLU\(\)", "nn.SiLU()")),
+        ("dqn", (r"nn.ReLU\(\)", "nn.SiLU()")),
+        ("td3", (r"low \+ radius", "low")),
+    ],
 )
 def test_convert_refuses_a_script_that_would_act_otherwise(name, edit, tmp_path):
     script = rewritten(name, tmp_path, edit)

@@ -259,4 +259,6 @@ def test_the_paper_s_table_gives_a_lopsided_or_narrow_interval_as_it_is(tmp_path
         for seed, final in enumerate(finals):
             fake_run(tmp_path / "runs" / f"{gamma}-{seed}", seed, final, gamma=gamma)
     report("runs")
-    assert r"$-314.00\ [-645.00, -147.00]$ & $\mathbf{-150.20}\ [-150.30, -150.10]$" in Path("out/paper.tex").read_text()
+    assert (
+        r"$-314.00\ [-645.00, -147.00]$ & $\mathbf{-150.20}\ [-150.30, -150.10]$" in Path("out/paper.tex").read_text()
+    )

@@ -39,7 +39,7 @@ def leaves(space: Any, value: Any = None, name: str = "obs") -> Iterator[tuple[s
         yield from leaves(part, None if value is None else value[key], f"{name}.{key}")
 
 
-def split(space: gym.Space, obs: Any) -> tuple[list[Any], bool]:
+def split(space: gym.Space, obs: Any) -> tuple[Any, bool]:
     """The single observations in obs, each checked, and whether it was a batch."""
     if isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict) and not _ends_in_dict(space):
         raise UserError("That is all of env.reset(). Pass only the observation: obs, info = env.reset().")
@@ -48,6 +48,9 @@ def split(space: gym.Space, obs: Any) -> tuple[list[Any], bool]:
             if _batch_size(space, single) is not None:
                 raise UserError("A list must hold single observations, not batches.")
         return obs, True
+    if isinstance(space, spaces.Box):  # whose batch stays one array
+        batched = _array_size(space, obs, "obs") is not None
+        return np.asarray(obs) if batched else np.asarray(obs)[None], batched
     size = _batch_size(space, obs)
     if size is None:
         return [obs], False
@@ -103,7 +106,7 @@ def _sizes(space: gym.Space, value: Any, name: str) -> Iterator[tuple[str, int |
 def _array_size(space: Any, value: Any, name: str) -> int | None:
     try:
         array = np.asarray(value)
-        finite = np.isfinite(array).all()
+        finite = np.count_nonzero(np.isfinite(array)) == array.size  # quicker than all()
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"{name} isn't an array of numbers. Pass one of shape {space.shape}.") from error
     single = array.shape == space.shape
@@ -115,7 +118,8 @@ def _array_size(space: Any, value: Any, name: str) -> int | None:
         raise UserError(f"{name} holds fractions, and {space} has whole numbers. Pass it as the env gives it.")
 
     if isinstance(space, spaces.Box):
-        if (array.astype(float) < space.low - 1e-3).any() or (array.astype(float) > space.high + 1e-3).any():
+        clipped = np.minimum(np.maximum(array, space.low), space.high)
+        if np.count_nonzero(clipped != array) and abs(clipped.astype(float) - array).max() > 1e-3:
             warnings.warn(f"{name} is outside the bounds of {space}.", stacklevel=1)  # envs often overstep theirs
     else:
         first = getattr(space, "start", 0)

@@ -67,7 +67,9 @@ def _require_same_policy(folder: Path, copy: Path, script: Path) -> None:
             new.reset()
         pairs = [(new(obs), action), *[(getattr(new, name)(obs), getattr(old, name)(obs)) for name in names]]
         if not all(np.allclose(ours, theirs, rtol=1e-3, atol=1e-4) for ours, theirs in pairs):
-            raise UserError(f"{script.name} acts otherwise than {own}. Make that edit in a copy, and give it as --script.")
+            raise UserError(
+                f"{script.name} acts otherwise than {own}. Make that edit in a copy, and give it as --script."
+            )
 
 
 def main(options: Options) -> None:

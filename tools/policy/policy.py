@@ -5,7 +5,7 @@ import functools
 import inspect
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +23,12 @@ from .vector_wrappers import VectorLayers
 from .wrappers import Layers
 
 
-@contextlib.contextmanager
-def _in_float32(device: str) -> Iterator[None]:
+def _in_float32(device: str) -> Any:
     """As in training: cuDNN would round the inputs of convolutions to TF32."""
-    with contextlib.ExitStack() as stack:
-        if device != "cpu":
-            stack.callback(setattr, torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32)
-            torch.backends.cudnn.allow_tf32 = False
-        yield
+    if device == "cpu":
+        return contextlib.nullcontext()
+    cudnn = torch.backends.cudnn
+    return cudnn.flags(cudnn.enabled, cudnn.benchmark, cudnn.benchmark_limit, cudnn.deterministic, allow_tf32=False)
 
 
 class _Episode:
@@ -171,17 +169,21 @@ class Policy:
 
     def __call__(self, obs: Any) -> Any:
         if self.layers.hides_scaling and not self.gave_env:
-            raise UserError(f"{self.wrappers[-1]} in make_env stands over the actions' scaling. Step policy.make_env().")
+            raise UserError(
+                f"{self.wrappers[-1]} in make_env stands over the actions' scaling. Step policy.make_env()."
+            )
         with self._lock:
             agent_obs, batched = self._from_env(obs, self.observation_space)
             actions = self.layers.to_env(self.act(agent_obs))
-        return observations.like(tree_leaves(obs)[0], np.array(actions) if batched else actions[0])
+        example = obs if isinstance(obs, np.ndarray) else tree_leaves(obs)[0]
+        return observations.like(example, np.asarray(actions) if batched else actions[0])
 
     def _from_env(self, obs: Any, space: gym.Space) -> tuple[np.ndarray, bool]:
         """The agent's observations [N, ...], and whether obs was a batch."""
         self.layers.require_independent()
         try:
-            singles, batched = observations.split(space, tree_map(observations.in_numpy, obs))
+            arrays = obs if isinstance(obs, np.ndarray) else tree_map(observations.in_numpy, obs)
+            singles, batched = observations.split(space, arrays)
         except UserError as error:
             hint = " Take observations from policy.make_env()." if self.wrappers else ""
             raise UserError(f"{error}{hint}") from None
@@ -189,18 +191,22 @@ class Policy:
 
     def _as_tensor(self, obs: np.ndarray) -> Tensor:
         pixels = obs.ndim > 2 and self.outer.observation_space.dtype == np.uint8
-        return torch.tensor(obs, dtype=None if pixels else torch.float32, device=self.run.args.device)
+        return torch.from_numpy(np.array(obs, None if pixels else np.float32)).to(self.run.args.device)
 
-    @torch.no_grad()
     def act(self, obs: np.ndarray) -> np.ndarray:
         """The agent's own actions [N, ...] for its own observations [N, ...]: those outside all the wrappers."""
         script = self.run.script
         by_epsilon = self.sample and "epsilon" in script.declared  # as DQN samples
-        with self._lock, _in_float32(self.run.args.device):
+        with self._lock, _in_float32(self.run.args.device), torch.no_grad():
             episode = self._episode
             episode.fit(len(obs))
             x = self._as_tensor(obs)
-            actions = script.act(self.run.agent, x, episode.memory, self.sample and not by_epsilon).cpu().numpy()
+            in_parts = len(x) > 512 and x.is_cpu and not episode.memory  # whose activations stay in the cache
+            sample = self.sample and not by_epsilon
+            parts = [
+                script.act(self.run.agent, part, episode.memory, sample) for part in (x.split(512) if in_parts else [x])
+            ]
+            actions = (torch.cat(parts) if in_parts else parts[0]).numpy(force=True)
         if epsilon := self.epsilon or (by_epsilon and script.ask("epsilon", self.run.args)):
             for i in np.flatnonzero(np.random.random(len(obs)) < epsilon):
                 actions[i] = self._random_action()

@@ -66,7 +66,9 @@ class VectorLayers:
 
     def _in_batches(self, rows: Any, convert: Callable) -> np.ndarray:
         """A wrapper may take only as many rows as its env has."""
-        width = self.env.num_envs if self.inside else len(rows)
+        if not self.inside:
+            return in_numpy(convert(rows))
+        width = self.env.num_envs
         batches = [[rows[(start + i) % len(rows)] for i in range(width)] for start in range(0, len(rows), width)]
         return np.concatenate([in_numpy(convert(batch)) for batch in batches])[: len(rows)]
 
@@ -76,18 +78,19 @@ class VectorLayers:
     def to_env(self, actions: np.ndarray) -> np.ndarray:
         return self._in_batches(actions, self._to_env)
 
-    def _from_env(self, rows: list) -> Any:
+    def _from_env(self, rows: Any) -> Any:
         space = self.env.single_observation_space
         if isinstance(space, gym.spaces.Dict):  # acting needs none of the critic's entries
             zeros = tree_map(lambda x: x[0], create_empty_array(space, 1))
             rows = [zeros | row for row in rows]
         batch: Any = create_empty_array(space, len(rows))
-        obs = tree_map(lambda x: like(self.example, x), concatenate(space, rows, batch))
+        batch = rows if isinstance(rows, np.ndarray) else concatenate(space, rows, batch)
+        obs = tree_map(lambda x: like(self.example, x), batch)
         for wrapper in reversed(self.inside):
             obs = wrapper.observations(obs) if hasattr(wrapper, "observations") else obs
         return self.outer.flat(self.outer.observation_space, obs)
 
-    def _to_env(self, rows: list) -> Any:
+    def _to_env(self, rows: Any) -> Any:
         batch = self.outer.to_env(torch.as_tensor(np.array(rows), device=self.run.args.device))
         batch = like(self.example, in_numpy(batch))
         for wrapper in self.inside:

@@ -67,7 +67,7 @@ class Layers:
         with _PATCHING, mock.patch.object(gym, "make", watched_make):
             self.outer: Any = gym.Wrapper(run.make_env())
 
-        layers = [self.outer]  # outermost first, down to what gym.make gave
+        layers: list[Any] = [self.outer]  # outermost first, down to what gym.make gave
         while isinstance(layers[-1], gym.Wrapper) and layers[-1] not in made:
             layers.append(layers[-1].env)
         self.inside: list[Any] = [layers.pop(0)]
@@ -113,11 +113,41 @@ class Layers:
         for outer, inner in zip(kept, [*kept[1:], self.relay]):
             outer.env = inner
 
-    def from_env(self, observations: list) -> np.ndarray:
+    def from_env(self, observations: Any) -> np.ndarray:
+        if self._is_plain:
+            return np.asarray(observations, np.float32).reshape(len(observations), -1)
         return np.stack([self._from_env(obs) for obs in observations])
 
-    def to_env(self, actions: np.ndarray) -> list:
-        return [self._to_env(action) for action in actions]
+    def to_env(self, actions: np.ndarray) -> Any:
+        return self._scaled(actions) if self._is_plain else [self._to_env(action) for action in actions]
+
+    def _scaled(self, actions: np.ndarray) -> np.ndarray:
+        space: Any = self.action_space
+        if isinstance(space, gym.spaces.Discrete):
+            return actions + space.start
+        actions = self._centre + self._radius * actions.reshape(-1, *space.shape)
+        return np.minimum(np.maximum(actions, space.low), space.high).astype(space.dtype)
+
+    @functools.cached_property
+    def _is_plain(self) -> bool:
+        """Whether the wrappers only flatten a Box and scale actions as declared, so that a batch can skip them."""
+        script, boxes = self.run.script, (self.observation_space, self.action_space)
+        stock = all(type(env) is gym.wrappers.FlattenObservation or script.is_scaling(env) for env in self.own)
+        if not stock or not isinstance(boxes[0], gym.spaces.Box):
+            return False
+        rng = np.random.default_rng(0)
+        obs = rng.integers(100, size=boxes[0].shape) if boxes[0].dtype.kind != "f" else rng.normal(size=boxes[0].shape)
+        if isinstance(boxes[1], gym.spaces.Box):
+            self._centre, self._radius = script.action_units(self.run.args, boxes[1])
+            actions: Any = rng.normal(size=(16, *self.outer.action_space.shape)).astype(np.float32)
+        elif isinstance(boxes[1], gym.spaces.Discrete):
+            actions = np.arange(min(boxes[1].n, 16))
+        else:
+            return False
+        with contextlib.suppress(Exception):  # an edit may have changed either
+            same_obs = np.array_equal(self._from_env(obs), obs.ravel().astype(np.float32))
+            return same_obs and np.allclose([*map(self._to_env, actions)], self._scaled(actions), atol=1e-6)
+        return False
 
     def _from_env(self, obs: Any) -> np.ndarray:
         self.relay.obs = obs
@@ -130,7 +160,7 @@ class Layers:
 
     def require_independent(self) -> None:
         """A wrapper that reads the env's state would read an idle env here, and act wrongly."""
-        if self.own and self._reads_the_env:
+        if self.own and not self._is_plain and self._reads_the_env:
             names = " or ".join(type(env).__name__ for env in self.own)
             raise UserError(
                 f"{names} in make_env reads the env itself, so an observation isn't enough. "

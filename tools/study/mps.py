@@ -43,5 +43,7 @@ def daemon() -> Iterator[dict[str, str]]:
     env, pipe = os.environ | variables, subprocess.PIPE
     with subprocess.Popen(_KEEPER, shell=True, stdin=pipe, stdout=pipe, env=env, start_new_session=True) as keeper:
         started = keeper.stdout and keeper.stdout.readline()
-        print("The runs share the GPU through MPS." if started else f"The runs will take turns, as {CONTROL} -d failed.")
+        print(
+            "The runs share the GPU through MPS." if started else f"The runs will take turns, as {CONTROL} -d failed."
+        )
         yield variables if started else {}

@@ -17,8 +17,8 @@ class Progress(tqdm):
         self.history: deque[tuple[float, int]] = deque(maxlen=60)  # the time, and the env steps done by then
         self.printed = time.time()
         shape = "{percentage:3.0f}%|{bar}| {desc}"
-        total = sum(task.steps for task in tasks)
-        super().__init__(total=total, file=sys.stdout, disable=None, bar_format=shape, leave=False, dynamic_ncols=True)
+        super().__init__(file=sys.stdout, disable=None, bar_format=shape, leave=False, dynamic_ncols=True)
+        self.total: int = sum(task.steps for task in tasks)
         self.look_at(tasks)
 
     def look_at(self, tasks: Iterable[Task], news: str = "") -> None:

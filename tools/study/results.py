@@ -33,7 +33,8 @@ def read_run(folder: Path, metric: str = RETURN) -> Row:
             "mode": settings.mode(config),
             "seed": config["seed"],
             "device": config["device"],
-            "machine": config.get("versions", {}) | {name: config[name] for name in ("device", "gpu") if config.get(name)},
+            "machine": config.get("versions", {})
+            | {name: config[name] for name in ("device", "gpu") if config.get(name)},
             "settings": settings.settings(config),
             "switches": settings.switches(config),
             "code": settings.code(folder),
