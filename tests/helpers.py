@@ -10,15 +10,14 @@ import pytest
 import torch
 
 from tools.check import check
+from tools.command import recipes
 from tools.common.arguments import parse
 from tools.common.loading import CORE, ROOT, find, load
 from tools.policy import playing
 
 ALL = [*CORE, "ppo_atari", "dqn_atari", "ppo_lstm"]
 VECTOR = ["ppo_vector", "sac_vector"]
-RECIPE_PAGE = (ROOT / "docs" / "recipes.md").read_text()
-RECIPES = re.findall(r"^## ([^\n]+)\n(?:(?!^## ).)*?```diff\n--- (\w+)\.py\n(.*?)```", RECIPE_PAGE, re.S | re.M)
-RECIPES = {title: (script, diff) for title, script, diff in RECIPES}
+RECIPES = recipes.read_all()
 SMALL = ["--hidden-sizes", "16", "16"]
 CATCH = ["--env-id=tools.simulators:Catch-v0", "--hidden-sizes=16"]
 PENDULUMS = "--env-id=tools.simulators:torch/Pendulum-v1"
@@ -79,12 +78,12 @@ def recent_return(folder):
     return sum(returns) / len(returns)
 
 
-def recipe(title, folder, name=None):
-    """A copy of its script, or of the one named, with that recipe's diff applied."""
-    script, diff = RECIPES[title]
-    hunks = [hunk.splitlines(keepends=True) for hunk in diff.split("@@\n")]
-    pairs = [["".join(line[1:] for line in hunk if line[0] != skip) for skip in "+-"] for hunk in hunks]
-    return edited(name or script, folder, *pairs)
+def recipe(names, folder, script=None):
+    """A copy of the first recipe's script, or of the one named, with those recipes applied."""
+    chosen = [RECIPES[name] for name in names.split()]
+    path = find(script or next(iter(chosen[0].diffs)))
+    (folder / "edited.py").write_text(recipes.apply(chosen, path.read_text(), path.name))
+    return str(folder / "edited.py")
 
 
 def build(name, *flags):

@@ -57,7 +57,7 @@ def blocks(page):
 
 def install(source):
     """A venv's variables. It has our libraries, but not our editable install, whose .pth files it doesn't run."""
-    for name in ("algos", "tools"):
+    for name in ("algos", "tools", "recipes"):
         shutil.copytree(ROOT / name, f"source/{name}")
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, "source")

@@ -98,7 +98,7 @@ def test_every_transition_and_episode_is_true(name, habit, tmp_path, capsys):
     assert logged == pytest.approx([len(ended), np.mean(returns), np.mean([batched.length(i) for i in ended])])
 
 
-@pytest.mark.parametrize(("title", "env"), [("ManiSkill", "PickCube-v1"), ("Isaac Lab", "Isaac-Cartpole")])
+@pytest.mark.parametrize(("title", "env"), [("maniskill", "PickCube-v1"), ("isaac-lab", "Isaac-Cartpole")])
 @pytest.mark.parametrize("name", VECTOR)
 def test_a_simulator_s_recipe_stores_true_transitions(name, title, env, tmp_path, stand_ins):
     _, store = run(recipe(title, tmp_path, name), *counting(name), f"--env-id={env}")

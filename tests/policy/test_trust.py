@@ -126,10 +126,10 @@ def test_evaluating_leaves_the_caller_s_generators(monkeypatch):
     assert reseeded == []
 
 
-@pytest.mark.parametrize("copy", ["renamed", "PQN"])
+@pytest.mark.parametrize("copy", ["renamed", "pqn"])
 def test_every_tool_works_on_a_copy_that_is_renamed_or_is_another_algorithm(copy, tmp_path, capsys):
-    if copy == "PQN":
-        script = recipe("PQN", tmp_path)
+    if copy == "pqn":
+        script = recipe("pqn", tmp_path)
         flags = [*counting("ppo", bound=0)[1:], "--num-minibatches=2"]
         env, first, obs, final = "batched:Counting-v0", 5, np.ones(3), 823
     else:

@@ -95,7 +95,7 @@ def test_playground_repeats_actions_as_its_config_says():
 def test_the_real_maniskill_trains_resumes_is_evaluated_and_exports(tmp_path):
     if not importlib.util.find_spec("mani_skill"):
         pytest.skip("needs mani_skill, and a Vulkan driver")
-    script = recipe("ManiSkill", tmp_path)
+    script = recipe("maniskill", tmp_path)
     flags = ["--env-id=PickCube-v1", "--num-envs=1", '--env-kwargs={"render_backend": "none"}', "--eval-episodes=2"]
     for steps in (128, 256):
         result = launch(script, *flags, "--eval-every=64", f"--total-timesteps={steps}", "--run-dir=run", "--resume")

@@ -13,6 +13,7 @@ USAGE = f"""usage: {loading.PROGRAM} COMMAND [options] [-- script flags]
 
 SCRIPT is a path, or one of ours by name: ppo_vector, or sac for sac_fast.py. Each command takes --help.
 
+  copy [SCRIPT OUT] copy a script, with any recipes applied; alone, it lists them
   check SCRIPT      does each fast mode of a script, edited or not, still match its baseline?
   sweep             run scripts x environments x modes x settings x seeds, here or on Slurm
   study FILE        train, evaluate and report all that a TOML file lists
@@ -22,7 +23,7 @@ SCRIPT is a path, or one of ours by name: ppo_vector, or sac for sac_fast.py. Ea
   export RUN        write a saved run's policy as ONNX, or as a torch.export program
   convert RUN OUT   copy a run for one of today's scripts to resume or start from"""
 
-_FOLDERS = {"check": "check", "convert": "policy", "evaluate": "policy", "export": "policy"}
+_FOLDERS = {"copy": "command", "check": "check", "convert": "policy", "evaluate": "policy", "export": "policy"}
 _FOLDERS |= dict.fromkeys(("sweep", "study", "tuned", "report"), "study")
 COMMANDS = {name: f"{loading.PACKAGE}.{folder}.{name}" for name, folder in _FOLDERS.items()}
 

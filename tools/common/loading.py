@@ -12,6 +12,7 @@ from .errors import USER_ERRORS, UserError
 PACKAGE = __name__.partition(".")[0]  # briskrl, or in a checkout tools
 ROOT = Path(__file__).resolve().parents[2]  # of a checkout
 ALGOS = ROOT / "algos" if Path(__file__).parents[1].name == "tools" else ROOT / "briskrl"
+RECIPES = ROOT / "recipes" if ALGOS.name == "algos" else ALGOS / "recipes"
 PROGRAM = "./benchmark.sh" if PACKAGE == "tools" else "briskrl"
 CORE = ("sac", "td3", "dqn", "ppo")
 _NUMBERS = itertools.count()
