@@ -7,6 +7,7 @@ They terminate where i is even and are truncated where it is odd, and env 4 does
 import contextlib
 import itertools
 import types
+import weakref
 
 import gymnasium as gym
 import numpy as np
@@ -162,7 +163,12 @@ class Habit(Counting):
             self.action_space = gym.vector.utils.batch_space(self.single_action_space, num_envs)
 
     def step(self, action):
+        if self.habit == "clips":
+            action.clip(-0.5, 0.5, out=action)
         obs, reward, terminated, truncated, info = super().step(action)
+        if self.habit == "watches its memory":  # JAX reuses what nobody holds, though torch's reads may be queued
+            assert len(self.actions) == 1 or all(x() is not None for x in self.given)
+            self.given = [*map(weakref.ref, (obs, reward, terminated, truncated))]
         if self.habit == "explodes":
             obs[terminated] = 1e6
         if self.habit == "seeds":
@@ -224,6 +230,12 @@ class Drawing(One):
         return obs, np.random.rand() + 0 * (torch.ones(300, 300) @ torch.ones(300, 300)).sum().item(), *rest
 
 
+class Logging(One):
+    def step(self, action):
+        return *super().step(action)[:4], {"log": {"phase": "walk", "even": np.bool_(self.i % 2 == 0)}}
+
+
+gym.register("Logging-v0", Logging, disable_env_checker=True)
 gym.register("BatchedHabit-v0", vector_entry_point=Habit)
 gym.register("Robots-v0", vector_entry_point=Robots)
 gym.register("Drawing-v0", Drawing, disable_env_checker=True)

@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import ALL, CASES, VECTOR, benchmark, build, checkpoint, launch, small, toy, train
+from helpers import ALL, CASES, VECTOR, benchmark, build, checkpoint, kept, launch, small, toy, train
 
 from tools.common.loading import CORE, load
 
@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 CAPTURED = ["--device=cuda", "--compile", "--cudagraphs"]
 
 
-@pytest.mark.parametrize("mode", ["eager", "cudagraphs", "compile", "compile+cudagraphs"])
+@pytest.mark.parametrize("mode", ["eager", "cudagraphs", "compile+no_cudagraphs", "compile"])
 @pytest.mark.parametrize("case", CASES)
 def test_each_combination_matches_the_baseline_in_a_fresh_process(case, mode):
     script, flags = CASES[case]
@@ -59,3 +59,15 @@ def test_resume_under_capture_and_then_without_a_gpu(name, tmp_path):
     train(name, "parts", *flags, "--total-timesteps=96")
     result = launch(name, "--run-dir=parts", "--resume", "--total-timesteps=120", env={"CUDA_VISIBLE_DEVICES": ""})
     assert "from step 96" in result.stdout and result.returncode == 0, result.stderr
+
+
+def test_a_resume_puts_the_env_s_state_back_on_the_gpu():
+    module = load("ppo_vector")
+    runs, given = kept(module, "Run"), []
+    module.Envs.state_dict = lambda envs: {"level": torch.ones(1, device="cuda"), "count": torch.ones(1)}
+    module.Envs.load_state_dict = lambda envs, state: given.append({key: x.device.type for key, x in state.items()})
+    record = module.Run.record
+    module.Run.record = lambda run, *inputs: [run.kept.setdefault("x", torch.ones(1).cuda()), record(run, *inputs)]
+    for steps in (72, 144):
+        train(module, "run", *small("ppo_vector"), "--device=cuda", "--resume", f"--total-timesteps={steps}")
+    assert given == [{"level": "cuda", "count": "cpu"}] and runs[1].kept["x"].is_cuda

@@ -12,6 +12,15 @@ from bench import sync
 from tools.common import loading
 from tools.common.loading import ROOT, find
 
+LINES = {"sac": 1060, "td3": 1034, "dqn": 1036, "ppo": 1228, "ppo_vector": 1350, "sac_vector": 1352}
+LINES |= {"dqn_atari": 1071, "ppo_atari": 1354, "ppo_lstm": 1283}
+
+
+@pytest.mark.parametrize("name", [*ALL, *VECTOR])
+def test_a_script_only_gets_shorter(name):
+    """Pay for a new line with a cut. After a cut, lower the number."""
+    assert len(find(name).read_text().splitlines()) == LINES[name]
+
 
 def test_shared_text_is_the_same():
     """After editing one copy, run python -m bench.sync SCRIPT."""

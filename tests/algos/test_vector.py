@@ -13,6 +13,7 @@ from helpers import (
     CASES,
     PENDULUMS,
     VECTOR,
+    assert_same,
     checkpoint,
     column,
     counting,
@@ -265,10 +266,81 @@ def test_n_step_returns_stop_at_an_episode_s_end(mode):
     )
 
 
-def test_n_step_returns_don_t_cross_an_evaluation():
-    _, replay = run("sac_vector", *counting("sac"), "--n-steps=3", "--eval-every=30", "--eval-episodes=6")
-    obs, _, _, next_obs, _, steps = replay.rows[: replay.count].split(replay.widths, dim=1)
-    assert (next_obs - obs).equal(torch.cat([0 * obs[:, :2], steps], dim=1))
+@pytest.mark.parametrize("env", [PENDULUMS, "--env-id=Pendulum-v1"])
+@pytest.mark.parametrize(("name", "flag"), [("ppo_vector", "--num-steps=10"), ("sac_vector", "--n-steps=3")])
+def test_evaluating_on_the_way_changes_nothing_in_training(name, flag, env):
+    flags = [*counting(name), env, "--env-kwargs={}", flag, "--total-timesteps=1260", "--log-every=300", "--norm-obs"]
+    flags += ["--eval-episodes=6", "--eval-max-steps=9", *["--train-frequency=10"] * ("sac" in name)]
+    plain, evaluated = train(name, "plain", *flags), train(name, "evaluated", *flags, "--eval-every=300")
+    assert_same(plain.state_dict(), evaluated.state_dict())
+    assert len(rows("evaluated", "eval/return_mean")) == 5
+    assert column("evaluated", "charts/episodic_length") == [200]
+    logs = [[row for row in rows(folder) if "eval/" not in str(row)] for folder in ("plain", "evaluated")]
+    clock = dict.fromkeys(["charts/wall_time", "charts/SPS"])
+    assert [row | clock for row in logs[0]] == [row | clock for row in logs[1]]
+
+
+def test_evaluating_on_the_way_is_refused_where_a_simulator_allows_one_env(monkeypatch, tmp_path):
+    monkeypatch.setattr(batched.Robots, "made", 0)
+    assert "--save-every" in refusal("ppo_vector", "--env-id=batched:Robots-v0", "--actor-obs=policy", "--eval-every=9")
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", VECTOR)
+def test_no_return_is_logged_while_only_short_episodes_have_ended(name):
+    flags = [*counting(name), "--log-every=6", "--resume", *["--num-steps=1", "--num-minibatches=1"] * ("ppo" in name)]
+    train(name, "run", *flags)
+    train(name, "run", *flags, "--total-timesteps=144")
+    logged = [row["global_step"] // 6 for row in rows("run", "charts/episodic_return")]
+    assert [logged[0], min(step for step in logged if step > 12)] == [4, 16]  # the longest episodes have four steps
+
+
+def test_a_wrapper_that_would_miss_the_final_observation_is_refused(tmp_path):
+    wrapper = "gym.wrappers.vector.TransformObservation(env, lambda x: x + 100)"
+    flags = counting("ppo", "BatchedHabit", habit="undeclared")
+    assert "would miss each final observation" in refusal(wrapped("ppo_vector", tmp_path, wrapper), *flags)
+
+
+@pytest.mark.parametrize("name", VECTOR)
+def test_an_env_s_outcome_lives_until_its_next_step_has_returned(name):
+    _, store = run(name, *counting(name, "BatchedHabit", habit="watches its memory"))
+    assert stored(store) == truth()
+
+
+def test_the_log_skips_text_and_takes_flags_as_gymnasium_batches_them():
+    train("ppo_vector", "run", *counting("ppo", "Logging"))
+    (row,) = rows("run")
+    assert {key: x for key, x in row.items() if key.startswith("info/")} == {"info/even": 0.5}
+
+
+def test_an_env_may_clip_its_actions_in_place():
+    _, rollout = run("ppo_vector", *counting("ppo", "BatchedHabit", habit="clips"), "--initial-std=3")
+    assert np.abs(rollout.envs.env.actions).max() == 0.5 < rollout.action.abs().max()
+
+
+def test_evaluation_forks_the_generator_of_a_gpu_that_only_the_env_uses(monkeypatch):
+    restored = []
+    gpu = {"is_initialized": lambda: True, "device_count": lambda: 2, "get_rng_state": "state {}".format}
+    for name, fake in (gpu | {"set_rng_state": lambda *inputs: restored.append(inputs)}).items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda seed: None)
+    train("ppo_vector", "run", *counting("ppo"), "--eval-episodes=6")
+    assert restored == [("state 0", 0), ("state 1", 1)]
+
+
+@pytest.mark.parametrize(("batch", "batched"), [(256, True), (8192, False)])
+def test_on_a_gpu_the_batch_s_size_decides_whether_critics_run_as_one(batch, batched):
+    assert load("sac_vector").Args(device="cuda", compile=True, batch_size=batch).batched_values == batched
+
+
+def test_no_trace_grows_with_the_rollout(trace_only):
+    sizes = {}
+    for steps in (4, 12):
+        module = load("ppo_vector")
+        module.refuse_host_work = lambda traced, _, n=steps: sizes.setdefault(n, []).append(len(traced.graph.nodes))
+        with standin.fake_cuda():
+            train(module, str(steps), *counting("ppo"), f"--num-steps={steps}", "--compile", "--cudagraphs")
+    assert sizes[4] == sizes[12] and len(sizes[4]) >= 6
 
 
 def test_sac_s_update_follows_its_formula_with_every_option():
@@ -321,11 +393,20 @@ def test_inductor_compiles_the_pendulums_to_the_baseline_s_rollout():
     torch.testing.assert_close(compiled.obs[200:], eager.obs[200:], rtol=0, atol=1e-2)  # from the same fresh starts
 
 
+@torch.library.custom_op("simulator::kernel", mutates_args=())
+def kernel(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+kernel.register_fake(torch.empty_like)
+
+
 @pytest.mark.parametrize(
     ("line", "named"),
     [
         ("over = over | bool(over.any())", "`over = over | bool(over.any())`"),
         ("self.speed = self.speed + 0", "a new tensor at every call"),
+        ("over = torch.ops.simulator.kernel(over)", "on its own stream"),
     ],
 )
 def test_an_env_that_can_t_join_the_graph_is_refused_with_its_line(line, named, tmp_path, monkeypatch):
@@ -374,9 +455,7 @@ def test_the_precision_is_float32_unless_asked_and_is_put_back(flag, trace_only)
     x, learn = torch.full((300, 300), 1 + 2**-20), module.learn
 
     def watched(*inputs):
-        seen.append(
-            torch.backends.cuda.matmul.fp32_precision == "tf32" if flag == "--tf32" else x.equal(x @ torch.eye(300))
-        )
+        seen.append(torch.backends.cuda.matmul.allow_tf32 if flag == "--tf32" else x.equal(x @ torch.eye(300)))
         return learn(*inputs)
 
     module.learn = watched

@@ -60,7 +60,7 @@ def test_ours_reaches_the_peers_weights_from_the_same_actions_and_batches():
     env = dqn.make_env(args)
     settings = peer_models.settings("dqn", args, env) | {"max_grad_norm": math.inf}
     peer = DQN(
-        "MlpPolicy", env, seed=dqn.seed_all(args.seed, 0), device="cpu", **settings
+        "MlpPolicy", env, seed=dqn.seed_all(args.seed, 1), device="cpu", **settings
     )  # the seed that we give the env
     start = {name.replace("q_net.", ""): value.clone() for name, value in peer.q_net.state_dict().items()}
     with (

@@ -19,7 +19,7 @@ def test_ours_reaches_the_peers_weights_from_the_same_actions_and_batches():
     args = td3.parse_args(flags)
     env = td3.make_env(args)
     settings = peer_models.settings("td3", args, env) | {"learning_rate": args.learning_rate, "target_noise_clip": 0.1}
-    peer = TD3("MlpPolicy", env, seed=td3.seed_all(args.seed, 0), device="cpu", **settings)  # our env's seed
+    peer = TD3("MlpPolicy", env, seed=td3.seed_all(args.seed, 1), device="cpu", **settings)  # our env's seed
     networks = [td3.mlp(11, 16, 16, 3), td3.mlp(14, 16, 16, 1), td3.mlp(14, 16, 16, 1)]
     for ours, theirs in zip(networks, [peer.actor.mu, *peer.critic.q_networks]):
         ours.load_state_dict(theirs.state_dict())
@@ -32,7 +32,9 @@ def test_ours_reaches_the_peers_weights_from_the_same_actions_and_batches():
         peer.learn(args.total_timesteps)
     assert peer.replay_buffer.dones.sum() > peer.replay_buffer.timeouts.sum() > 0
 
-    actions = [call.args[0][None] for call in steps.call_args_list]
+    # Our update comes before the env's step, so one more step gives the same updates on the same rows.
+    first, *actions = [call.args[0][None] for call in steps.call_args_list]
+    actions.append(first)
 
     def explore(obs):
         if len(actions) == args.total_timesteps:
@@ -41,8 +43,11 @@ def test_ours_reaches_the_peers_weights_from_the_same_actions_and_batches():
 
     td3.mlp = mock.Mock(side_effect=networks)
     td3.on_arrays = lambda *_: explore
-    with mock.patch("torch.randint", side_effect=[torch.as_tensor(call.args[0]) for call in batches.call_args_list]):
-        agent = train(td3, "run", *flags)
+    with (
+        mock.patch("torch.randint", side_effect=[torch.as_tensor(call.args[0]) for call in batches.call_args_list]),
+        mock.patch("numpy.random.default_rng", return_value=mock.Mock(uniform=lambda *_: first[0])),
+    ):
+        agent = train(td3, "run", *flags, "--total-timesteps=301")
     assert (networks[0][0].weight - start).abs().max() > 1e-2
     ours = torch.nn.ModuleList([agent.actor, agent.critics, agent.target_actor, agent.target_critics])
     theirs = torch.nn.ModuleList([peer.actor, peer.critic, peer.actor_target, peer.critic_target])
