@@ -153,7 +153,7 @@ def test_every_tool_works_on_a_copy_that_is_renamed_or_is_another_algorithm(copy
     [
         ((r"agent\.q\(obs\),$", "agent.gone(obs),"), r'TOOLS\["q_values"\].*out of date'),
         ((r'^    "q_values": lambda.*\n', ""), "has no q_values"),
-        ((r'"switches": "lerp', '"switches": "gone'), "names gone"),
+        ((r'"switches": "compile', '"switches": "gone'), "names gone"),
     ],
 )
 def test_a_stale_declaration_says_what_to_mend(edit, named, tmp_path):

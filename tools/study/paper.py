@@ -34,7 +34,7 @@ def write(groups: Groups, path: Path, decimals: int | None, lower_is_better: boo
     for env, row in table.items():
         markdown.append([output.escaped(env)])
         latex.append([output.latex_text(env)])
-        best = (min if lower_is_better else max)(round(mean, decimals) for mean, _ in row.values())
+        best = (min if lower_is_better else max)(round(cell[0], decimals) for cell in row.values())
         for name in methods:
             mean, *ends = [f"{x:z.{decimals}f}" for x in row.get(name, ())] or [""]
             bold = name in row and len(row) > 1 and round(row[name][0], decimals) == best
