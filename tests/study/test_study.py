@@ -132,7 +132,7 @@ def test_a_stored_study_file_plans_on_today_s_scripts_and_ids(study, capsys):
     assert out.count("--env-id=briskrl.simulators:Cue-v0") == out.count("to go") == 6
 
 
-PLANS = {"tuned": 39, "mujoco": 15, "sac": 3, "td3": 7, "defaults": 18, "memory": 12}
+PLANS = {"tuned": 39, "mujoco": 15, "sac": 15, "td3": 7, "defaults": 18, "memory": 12}
 PLANS |= {"vector-ppo": 15, "vector-sac": 9, "pong": 1, "td3-hopper": 5}
 
 
