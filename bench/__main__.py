@@ -7,13 +7,14 @@ from tools import command
 USAGE = f"""{command.USAGE}
   ablate [SCRIPT]   steps a second of the baseline, of each switch, and of all; the default command
   peers             speed beside Stable-Baselines3, SBX, RLtools, rsl_rl and pure JAX
+  chart FILE        draw the JSON that peers wrote
   solve             seconds from launch to a solved task, beside Stable-Baselines3 and SBX
   start SCRIPTS...  seconds from launch to exit of a very short compiled run
   micro             where a step's time goes
   predict           microseconds for a loaded policy to act, beside Stable-Baselines3
   versions          train and check every script on the oldest and the newest libraries
   gpu               the GPU tests and the GPU table"""
-_NAMES = ("ablate", "peers", "solve", "start", "micro", "predict", "versions", "gpu")
+_NAMES = ("ablate", "peers", "chart", "solve", "start", "micro", "predict", "versions", "gpu")
 BENCHMARKS = {name: f"bench.{name}" for name in _NAMES}
 
 
