@@ -1,3 +1,3 @@
-"""Stored runs have ids such as bench.envs:Cue-v0 or briskrl.bench.envs:Cue-v0. Their scripts import this to resume."""
+"""The script of a run stored with an id such as briskrl.bench.envs:Cue-v0 imports this to resume."""
 
 import briskrl.simulators  # noqa: F401

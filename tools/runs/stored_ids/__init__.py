@@ -1,0 +1,1 @@
+"""Installed as briskrl.bench, for the ids in stored runs."""
