@@ -24,7 +24,7 @@ def envs(name, count, **kwargs):
 
 
 def summary(made):
-    return made.summary(types.SimpleNamespace(step=0), 10**9)
+    return made.summary(types.SimpleNamespace(step=0, episodes=[]), 10**9)
 
 
 def test_the_pendulums_are_gymnasium_s():
