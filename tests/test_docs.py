@@ -20,11 +20,10 @@ from tools.common.loading import ROOT, load
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 ELSEWHERE = re.compile(r"pip install|cuda|--slurm|benchmark\.sh")  # such a line is parsed, and not run
 SHORTER = {  # in the pages
-    "--seeds 1 2 3": "--seeds 1",
     "--seeds 1 2 ": "--seeds 1 ",
     "seeds = [1, 2, 3]": "seeds = [1]",
     "(1, 2, 3)": "(1, 2)",
-    "--save-every 10000": "--save-every 150",
+    "60_000, save_every = 10_000": "300, save_every = 150",
     "n_trials=20": "n_trials=2",
     "--episodes 100": "--episodes 1",
     "--modes eager compile": "--modes eager",
@@ -103,23 +102,24 @@ def test_a_copy_goes_from_check_to_export(source):
     env, _ = install(source)
     output = run("your-project.md", env)
     project = Path("project")
-    assert "weight_decay=0.01" in next(project.glob("study/**/script.py")).read_text()
+    assert "def n_step(" in next(project.glob("runs/mine/Mine/**/script.py")).read_text()
     assert "4 saved steps: 0 evaluated, 4 to go" in output and "acted as the policy does" in output
-    assert re.findall(r"rate=(\S+) & 1 &", (project / "figure/table.tex").read_text()) == ["0.0003", "0.001"]
-    assert float(re.search(r"^return (\S+)", output, re.M)[1]) >= 8
+    assert re.search(r"CartPole-v1 & \$\S+\$ & \$\S+\$", (project / "runs/mine/report/paper.tex").read_text())
+    assert (project / "runs/mine/report/steps.pdf").read_bytes().startswith(b"%PDF")
+    assert re.search(r"^action [01]$", output, re.M)
     shutil.copytree(ROOT / "tests/format-vector/ppo_atari_fast", "old")  # whose env is bench.envs:Catch-v0
     subprocess.run(
         ["python", "old/script.py", "--run-dir=old", "--resume", "--total-timesteps=72"], env=env, check=True
     )
     assert checkpoint("old")["global_step"] == 72
-    assert {*os.listdir(project)} == {"my_dqn.py", "results", "study", "figure", "policy.onnx"}
+    assert {*os.listdir(project)} == {"my_dqn.py", "mine.toml", "results", "runs", "policy.onnx"}
 
 
 @pytest.mark.parametrize(
     ("pages", "shown"),
     [
         ("usage studies policies", "(?s)With entropy.*sampled return"),
-        ("vector variants editing", "Looked at the first"),
+        ("recipes vector variants editing", "Looked at the first"),
     ],
 )
 def test_the_pages_run(pages, shown):
@@ -133,7 +133,9 @@ def test_the_pages_run(pages, shown):
 def test_commands_for_other_machines_parse_and_links_lead_somewhere(page):
     lines = [line for language, code in blocks(page) if language == "sh" for line in code.splitlines()]
     for words in [shlex.split(line, comments=True) for line in lines if ELSEWHERE.search(line)]:
-        if words[:2] == ["python", "-m"]:
+        if words[0] == "python" and words[1].endswith(".py"):
+            load(ROOT / words[1]).parse_args(words[2:])
+        elif words[:2] == ["python", "-m"]:
             load(words[2].removeprefix("briskrl.")).parse_args(words[3:])
         elif words[0] in ("briskrl", "./benchmark.sh"):
             module = __import__((COMMANDS | BENCHMARKS)[words[1]], fromlist=["Options"])
