@@ -117,9 +117,9 @@ class Policy:
 
     @property
     def layers(self) -> Any:
-        with self._lock:
-            if not self._first:
-                self._idle = self.new_layers()
+        if not self._first:
+            with self._lock:
+                self._idle = self._idle if self._first else self.new_layers()
         return self._first
 
     outer = property(lambda self: self.layers.outer)
@@ -197,16 +197,14 @@ class Policy:
         """The agent's own actions [N, ...] for its own observations [N, ...]: those outside all the wrappers."""
         script = self.run.script
         by_epsilon = self.sample and "epsilon" in script.declared  # as DQN samples
-        with self._lock, _in_float32(self.run.args.device), torch.no_grad():
+        sample = self.sample and not by_epsilon
+        with self._lock, _in_float32(self.run.args.device), torch.inference_mode():
             episode = self._episode
             episode.fit(len(obs))
-            x = self._as_tensor(obs)
-            in_parts = len(x) > 512 and x.is_cpu and not episode.memory  # whose activations stay in the cache
-            sample = self.sample and not by_epsilon
-            parts = [
-                script.act(self.run.agent, part, episode.memory, sample) for part in (x.split(512) if in_parts else [x])
-            ]
-            actions = (torch.cat(parts) if in_parts else parts[0]).numpy(force=True)
+            size = len(obs) if episode.memory or self.run.args.device != "cpu" else 512  # whose activations fit a cache
+            parts = [self._as_tensor(obs[i : i + size]) for i in range(0, len(obs), size)]
+            outs = [script.act(self.run.agent, x, episode.memory, sample) for x in parts]
+        actions = np.concatenate([out.cpu().numpy() for out in outs])
         if epsilon := self.epsilon or (by_epsilon and script.ask("epsilon", self.run.args)):
             for i in np.flatnonzero(np.random.random(len(obs)) < epsilon):
                 actions[i] = self._random_action()
