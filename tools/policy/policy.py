@@ -191,7 +191,8 @@ class Policy:
 
     def _as_tensor(self, obs: np.ndarray) -> Tensor:
         pixels = obs.ndim > 2 and self.outer.observation_space.dtype == np.uint8
-        return torch.from_numpy(np.array(obs, None if pixels else np.float32)).to(self.run.args.device)
+        x = torch.from_numpy(np.array(obs, None if pixels else np.float32))
+        return x if self.run.args.device == "cpu" else x.to(self.run.args.device)
 
     def act(self, obs: np.ndarray) -> np.ndarray:
         """The agent's own actions [N, ...] for its own observations [N, ...]: those outside all the wrappers."""
@@ -204,7 +205,7 @@ class Policy:
             size = len(obs) if episode.memory or self.run.args.device != "cpu" else 512  # whose activations fit a cache
             parts = [self._as_tensor(obs[i : i + size]) for i in range(0, len(obs), size)]
             outs = [script.act(self.run.agent, x, episode.memory, sample) for x in parts]
-        actions = np.concatenate([out.cpu().numpy() for out in outs])
+        actions = (torch.cat(outs) if outs[1:] else outs[0]).cpu().numpy()
         if epsilon := self.epsilon or (by_epsilon and script.ask("epsilon", self.run.args)):
             for i in np.flatnonzero(np.random.random(len(obs)) < epsilon):
                 actions[i] = self._random_action()

@@ -125,8 +125,9 @@ class Layers:
         space: Any = self.action_space
         if isinstance(space, gym.spaces.Discrete):
             return actions + space.start
-        actions = self._centre + self._radius * actions.reshape(-1, *space.shape)
-        return np.minimum(np.maximum(actions, space.low), space.high).astype(space.dtype)
+        centre, radius, low, high = self._units
+        actions = centre + radius * actions.reshape(-1, *space.shape).astype(float)
+        return np.minimum(np.maximum(actions, low), high).astype(space.dtype)
 
     @functools.cached_property
     def _is_plain(self) -> bool:
@@ -138,7 +139,8 @@ class Layers:
         rng = np.random.default_rng(0)
         obs = rng.integers(100, size=boxes[0].shape) if boxes[0].dtype.kind != "f" else rng.normal(size=boxes[0].shape)
         if isinstance(boxes[1], gym.spaces.Box):
-            self._centre, self._radius = script.action_units(self.run.args, boxes[1])
+            units = (*script.action_units(self.run.args, boxes[1]), boxes[1].low, boxes[1].high)
+            self._units = [np.zeros((1, *boxes[1].shape)) + x for x in units]  # like shapes and types are quickest
             actions: Any = rng.normal(size=(16, *self.outer.action_space.shape)).astype(np.float32)
         elif isinstance(boxes[1], gym.spaces.Discrete):
             actions = np.arange(min(boxes[1].n, 16))
