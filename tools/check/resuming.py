@@ -23,7 +23,7 @@ def _values(x: Any, name: str, seen: dict) -> Iterator[tuple[str, Any]]:
     if name in interface.NOT_STATE or name.endswith((".training", ".args")):
         return
     if isinstance(x, torch.Tensor | np.ndarray | np.generic | int | float | str):
-        yield name, np.array(x.detach().double().cpu() if torch.is_tensor(x) else x)
+        yield name, np.array(x.double().numpy(force=True) if torch.is_tensor(x) else x)
     elif id(x) not in seen and not inspect.ismodule(x) and not inspect.isclass(x) and not inspect.isroutine(x):
         seen[id(x)] = x
         own = hasattr(x, "state_dict") or "-packages" not in getattr(inspect.getmodule(x), "__file__", "-packages")
