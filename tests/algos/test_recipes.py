@@ -310,5 +310,6 @@ def test_recipes_clash_by_name_or_train_together(case, tmp_path, stand_ins):
     except UserError as error:
         assert {*re.match(r"(\S+) and (\S+) clash", str(error)).groups()} == {*names}
         return
-    flags = CASES[script[:-3].removesuffix("_fast")][1] + " ".join(FLAGS.get(name, "") for name in names[::-1]).split()
+    names.sort(key=lambda name: name != "early-stop")  # so that the other's env is the one that counts
+    flags = CASES[script[:-3].removesuffix("_fast")][1] + " ".join(FLAGS.get(name, "") for name in names).split()
     assert faults(copied, flags, "eager", updates=8) == []
