@@ -64,6 +64,8 @@ else:
             note(run=os.getpid(), seed=self.seed, neighbours=len(others))
 
         def step(self, action):
+            if self.seed and self.steps == 60:
+                note(held=self.seed)
             while self.seed and self.steps == 60 and (GPU / "hold").exists() and not self.seen_sigterm():
                 time.sleep(0.02)
             if self.seed == os.environ.get("GPU_CULPRIT", "") and self.steps == 90:

@@ -66,15 +66,12 @@ def test_a_study_survives_a_killed_run_and_a_ctrl_c(device, gpu):
     words = [ROOT / "benchmark.sh", *study(6, "--jobs=3", f"--device={device}")]
     Path("hold").touch()
 
-    def all_held(starts):
-        return len(gpu("run")) == starts and all(Task(folder(seed), []).logged_step == 60 for seed in (1, 2, 3))
-
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, process_group=0) as first:
         try:
-            wait_for(lambda: all_held(3))
-            os.kill(gpu("run")[0]["run"], signal.SIGKILL)
-            wait_for(lambda: len(gpu("run")) == (4 if device == "cpu" else 6))
-            wait_for(lambda: all(Task(folder(seed), []).logged_step >= 60 for seed in (1, 2, 3)))
+            wait_for(lambda: len(gpu("held")) == 3)
+            killed = gpu("run")[0]
+            os.kill(killed["run"], signal.SIGKILL)
+            wait_for(lambda: [note["held"] for note in gpu("held")].count(killed["seed"]) == 2)
         finally:
             os.killpg(first.pid, signal.SIGINT)
         assert first.communicate()[0].endswith("Stopped. The same command goes on from here.\n")
