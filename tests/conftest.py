@@ -38,6 +38,7 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
         items[:] = filter(wanted, items)
+    items.sort(key=lambda item: item.path.name != "test_docs.py")  # the longest first, so that workers end together
 
 
 @pytest.fixture

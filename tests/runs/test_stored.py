@@ -53,7 +53,7 @@ def test_a_stored_policy_acts_as_it_did_before_and_after_converting(name):
 
 
 @pytest.mark.parametrize("name", FOLDERS)
-@pytest.mark.quick("*1/sac", "*2/ppo_mini", "*snapshots/ppo_lstm", "*vector/sac_vector", "format-3/*")
+@pytest.mark.quick("*1/sac", "*2/ppo_mini", "*snapshots/ppo_lstm", "*vector/sac_vector", "format-3/[ds]*")
 def test_a_stored_run_exports(name, capsys):
     cli.main(["export", str(stored(name)), "--steps=5"])
     assert "acted as the policy does for 5 steps" in capsys.readouterr().out

@@ -143,6 +143,7 @@ def test_the_studies_behind_the_results_plan(name, runs, capsys):
 
 
 @pytest.mark.parametrize("release", ["format-3", "format-vector"])
+@pytest.mark.quick("format-3")
 def test_a_seed_is_added_to_a_study_of_an_earlier_release(release, study):
     text = """
         seeds = [1]
