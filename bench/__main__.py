@@ -2,7 +2,7 @@
 
 import sys
 
-from tools import command
+from briskrl import command
 
 USAGE = f"""{command.USAGE}
   ablate [SCRIPT]   steps a second of the baseline, of each switch, and of all; the default command

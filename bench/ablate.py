@@ -10,9 +10,9 @@ from typing import Annotated
 
 import tyro
 
-from tools.common import arguments, extras, loading, output
-from tools.common.errors import UserError
-from tools.runs.interface import describe
+from briskrl.common import arguments, extras, loading, output
+from briskrl.common.errors import UserError
+from briskrl.runs.interface import describe
 
 from . import race
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tyro
 
-from tools.common import extras
+from briskrl.common import extras
 
 _BARS = {
     "sb3": ("Stable-Baselines3", "0.75"),
@@ -25,7 +25,7 @@ class Options:
 
 def main(options: Options) -> None:
     extras.need("`chart`", "matplotlib")
-    from tools.common.plots import panels, save
+    from briskrl.common.plots import panels, save
 
     record = json.loads(options.peers.read_bytes())
     cases = record["rows"]

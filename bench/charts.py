@@ -4,8 +4,8 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from tools.common.output import Row
-from tools.common.plots import panels, save
+from briskrl.common.output import Row
+from briskrl.common.plots import panels, save
 
 _RIVALS = {"sb3": ("Stable-Baselines3", "0.75"), "sbx": ("SBX", "0.5"), "rltools": ("RLtools", "#E69F00")}
 

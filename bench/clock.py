@@ -14,7 +14,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from tools.common import arguments, loading
+from briskrl.common import arguments, loading
 
 from . import peer_models, vector_peers
 

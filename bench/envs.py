@@ -1,3 +1,3 @@
 """Stored runs have ids such as bench.envs:Cue-v0, and their own scripts import this to resume."""
 
-import tools.simulators  # noqa: F401
+import briskrl.simulators  # noqa: F401

@@ -13,7 +13,7 @@ from unittest import mock
 
 import gymnasium as gym
 
-from tools.common import loading
+from briskrl.common import loading
 
 from . import peer_models
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tools.common import extras, loading
+from briskrl.common import extras, loading
 
 from . import peers
 
@@ -24,7 +24,7 @@ class Options:
 def main(options: Options) -> None:
     extras.require("cuda")
     tests = [sys.executable, "-m", "pytest", "-m", "gpu", "--all", "-n", "auto"]
-    if options.tests and subprocess.run(tests, cwd=loading.ROOT).returncode:
+    if options.tests and subprocess.run(tests, cwd=loading.HOME).returncode:
         sys.exit("The GPU tests failed, so a speed would mean nothing.")
     table = peers.Options(options.cases, cores=0, rounds=options.rounds, seconds=0.25, device="cuda", out=options.out)
     table.modes = ("compile+no_cudagraphs", "cudagraphs", "cpu")

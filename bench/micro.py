@@ -15,8 +15,8 @@ from typing import Any, Literal
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from tools.common import arguments, extras, loading, output
-from tools.common.output import Row
+from briskrl.common import arguments, extras, loading, output
+from briskrl.common.output import Row
 
 from . import clock, race
 

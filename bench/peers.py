@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tools.common import arguments, extras, loading, output
-from tools.common.errors import UserError
-from tools.runs.interface import describe
+from briskrl.common import arguments, extras, loading, output
+from briskrl.common.errors import UserError
+from briskrl.runs.interface import describe
 
 from . import clock, race, vector
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 
-from tools.common import extras, loading, output
-from tools.policy.policy import Policy
+from briskrl.common import extras, loading, output
+from briskrl.policy.policy import Policy
 
 from . import micro, race
 

@@ -10,9 +10,9 @@ import tempfile
 import time
 from typing import Any
 
-from tools.common import arguments, loading
-from tools.common.errors import UserError
-from tools.common.output import Row
+from briskrl.common import arguments, loading
+from briskrl.common.errors import UserError
+from briskrl.common.output import Row
 
 
 class Contestant:
@@ -76,7 +76,7 @@ def environment(cores: int, cache: str | None) -> dict[str, str]:
     """The variables of a contestant's process."""
     env = os.environ | {"OMP_NUM_THREADS": str(cores or 1), "MKL_NUM_THREADS": str(cores or 1)}
     env |= cache_variables(cache) if cache else {}
-    env["PYTHONPATH"] = os.pathsep.join([str(loading.ROOT), *filter(None, [env.get("PYTHONPATH")])])
+    env["PYTHONPATH"] = os.pathsep.join([str(loading.HOME), *filter(None, [env.get("PYTHONPATH")])])
     return env
 
 

@@ -6,7 +6,7 @@ import gymnasium as gym
 import torch
 from torch import Tensor
 
-from tools.simulators.pendulum import Pendulums
+from briskrl.simulators.pendulum import Pendulums
 
 JOINTS = 20
 

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # sweep runs this file by its path
 from bench import peer_models  # noqa: E402
-from tools.common import loading  # noqa: E402
+from briskrl.common import loading  # noqa: E402
 
 dqn = loading.load("dqn")
 Args = dqn.Args

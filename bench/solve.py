@@ -14,9 +14,9 @@ import time
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from tools.common import arguments, extras, loading, output
-from tools.common.errors import UserError
-from tools.common.output import Row
+from briskrl.common import arguments, extras, loading, output
+from briskrl.common.errors import UserError
+from briskrl.common.output import Row
 
 from . import race
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import tyro
 
-from tools.common import arguments, loading, output
-from tools.common.errors import UserError
+from briskrl.common import arguments, loading, output
+from briskrl.common.errors import UserError
 
 from . import race
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import tyro
 
-from tools.common import files, loading
+from briskrl.common import files, loading
 
 SINGLE = "sac td3 dqn ppo dqn_atari ppo_atari ppo_lstm"
 VECTOR = "ppo_vector sac_vector"

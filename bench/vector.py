@@ -3,13 +3,13 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from tools.common import arguments, loading
-from tools.common.output import Row
-from tools.runs.interface import describe
+from briskrl.common import arguments, loading
+from briskrl.common.output import Row
+from briskrl.runs.interface import describe
 
 from . import clock, race
 
-_PENDULUMS = "--env-id=tools.simulators:torch/Pendulum-v1"
+_PENDULUMS = "--env-id=briskrl.simulators:torch/Pendulum-v1"
 _PPO = "--num-envs 1024 --num-steps 16 --update-epochs 4 --num-minibatches 4 --no-norm-reward"
 _LARGE = "--num-envs 4096 --num-steps 24 --update-epochs 5 --num-minibatches 4 --hidden-sizes 512 256 128"
 _LARGE += " --no-norm-reward"

@@ -15,9 +15,9 @@ import venv
 from pathlib import Path
 from typing import Literal
 
-from tools.common import arguments, loading, output
-from tools.common.errors import UserError
-from tools.runs.interface import describe
+from briskrl.common import arguments, loading, output
+from briskrl.common.errors import UserError
+from briskrl.runs.interface import describe
 
 Age = Literal["oldest", "newest"]
 
@@ -30,7 +30,7 @@ class Options:
 
 
 def requirements(age: Age) -> list[str]:
-    project = tomllib.loads((loading.ROOT / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((loading.HOME / "pyproject.toml").read_text())["project"]
     declared = project["dependencies"] + project["optional-dependencies"]["atari"]
     return [line.replace(">=", "==") for line in declared] if age == "oldest" else declared
 
@@ -63,7 +63,7 @@ def held_back(python: Path) -> str:
 
 def _run(*command: str | Path) -> str:
     """The last line of its errors, if it failed."""
-    result = subprocess.run(command, cwd=loading.ROOT, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=loading.HOME, capture_output=True, text=True)
     lines = result.stderr.strip().splitlines() or [f"exit code {result.returncode}"]
     return lines[-1] if result.returncode else ""
 
@@ -72,7 +72,7 @@ def _small_flags(script: str) -> list[str]:
     module = loading.load(script)
     flags = ["--hidden-sizes=16", *arguments.flags_for(module, batch_size=8, lstm_size=8, seq_len=2, start_e=0.3)]
     if "atari" in describe(module).algorithm:
-        flags += ["--env-id=tools.simulators:Catch-v0", *arguments.flags_for(module, num_envs=2)]
+        flags += ["--env-id=briskrl.simulators:Catch-v0", *arguments.flags_for(module, num_envs=2)]
     if describe(module).batched:
         flags += ["--num-envs=4"]
     return flags + arguments.flags_for(module, num_steps=16, buffer_size=1000, eval_episodes=1)

@@ -9,18 +9,19 @@ from pathlib import Path
 import pytest
 import torch
 
-from tools.check import check
-from tools.command import recipes
-from tools.common.arguments import parse
-from tools.common.loading import CORE, ROOT, find, load
-from tools.policy import playing
+from briskrl.check import check
+from briskrl.command import recipes
+from briskrl.common.arguments import parse
+from briskrl.common.loading import CORE, find, load
+from briskrl.common.loading import HOME as ROOT
+from briskrl.policy import playing
 
 ALL = [*CORE, "ppo_atari", "dqn_atari", "ppo_lstm"]
 VECTOR = ["ppo_vector", "sac_vector"]
 RECIPES = recipes.read_all()
 SMALL = ["--hidden-sizes", "16", "16"]
-CATCH = ["--env-id=tools.simulators:Catch-v0", "--hidden-sizes=16"]
-PENDULUMS = "--env-id=tools.simulators:torch/Pendulum-v1"
+CATCH = ["--env-id=briskrl.simulators:Catch-v0", "--hidden-sizes=16"]
+PENDULUMS = "--env-id=briskrl.simulators:torch/Pendulum-v1"
 CASES = {  # small runs on real tasks, for check
     "sac": ("sac", [*SMALL, "--batch-size=32"]),
     "td3": ("td3", [*SMALL, "--batch-size=32", "--num-critics=3"]),

@@ -8,7 +8,8 @@ import pytest
 from helpers import ALL, RECIPES, VECTOR
 
 from bench.__main__ import main
-from tools.common.loading import ROOT, find
+from briskrl.common.loading import HOME as ROOT
+from briskrl.common.loading import find
 
 
 @pytest.mark.parametrize("words", ["nope", "check nope", "check dqn --modes nope", "report .", "peers --cases nope"])

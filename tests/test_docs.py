@@ -14,8 +14,9 @@ import tyro
 from helpers import checkpoint
 
 from bench.__main__ import BENCHMARKS
-from tools.command import COMMANDS
-from tools.common.loading import ROOT, load
+from briskrl.command import COMMANDS
+from briskrl.common.loading import HOME as ROOT
+from briskrl.common.loading import load
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 ELSEWHERE = re.compile(r"pip install|cuda|--slurm|benchmark\.sh")  # such a line is parsed, and not run
@@ -56,7 +57,7 @@ def blocks(page):
 
 def install(source):
     """A venv's variables. It has our libraries, but not our editable install, whose .pth files it doesn't run."""
-    for name in ("algos", "tools", "recipes"):
+    for name in ("algos", "briskrl", "recipes"):
         shutil.copytree(ROOT / name, f"source/{name}")
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, "source")
@@ -68,10 +69,10 @@ def install(source):
     (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
     subprocess.run(["bash", "-ec", source], env=env, check=True)
     shutil.rmtree("source")
-    for script in site.glob("briskrl/[a-z]*.py"):
+    for script in site.glob("briskrl/algos/*.py"):
         script.write_text(script.read_text().replace("\n    amd = ", SHORT_RUNS))
     Path("project").mkdir()
-    return env, site / "briskrl"
+    return env, site / "briskrl/algos"
 
 
 def run(page, env):
@@ -108,10 +109,10 @@ def test_a_copy_goes_from_check_to_export(source):
     assert (project / "runs/mine/report/steps.pdf").read_bytes().startswith(b"%PDF")
     assert re.search(r"^action [01]$", output, re.M)
     shutil.copytree(ROOT / "tests/format-vector/ppo_atari_fast", "old")  # whose env is bench.envs:Catch-v0
-    subprocess.run(
-        ["python", "old/script.py", "--run-dir=old", "--resume", "--total-timesteps=72"], env=env, check=True
-    )
-    assert checkpoint("old")["global_step"] == 72
+    resume = "briskrl convert old new; python new/script.py --run-dir=new --resume --total-timesteps=72"
+    subprocess.run(["bash", "-ec", resume], env=env, check=True)
+    assert checkpoint("new")["global_step"] == 72
+    assert subprocess.run(["python", "-c", "import bench"], env=env, capture_output=True).returncode == 1
     assert {*os.listdir(project)} == {"my_dqn.py", "mine.toml", "results", "runs", "policy.onnx"}
 
 

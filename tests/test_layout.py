@@ -4,9 +4,9 @@ import ast
 import graphlib
 import importlib.util
 
-from tools.common.loading import ROOT
+from briskrl.common.loading import HOME as ROOT
 
-BELOW = {  # each folder of tools, and the others that it imports
+BELOW = {  # each folder of the package, and the others that it imports
     "common": set(),
     "simulators": set(),
     "runs": {"common"},
@@ -29,14 +29,14 @@ def imports(path):
 
 def test_each_folder_imports_just_those_below_it():
     for folder, below in BELOW.items():
-        names = [name.split(".") for path in (ROOT / "tools" / folder).glob("*.py") for name in imports(path)]
-        assert {name[1] for name in names if name[0] == "tools"} - {folder} == below, folder
-        assert not {name[0] for name in names} & {"bench", "algos", "briskrl"}, folder
+        names = [name.split(".") for path in (ROOT / "briskrl" / folder).glob("*.py") for name in imports(path)]
+        assert {name[1] for name in names if name[0] == "briskrl"} - {folder, "HOME"} == below, folder
+        assert not {name[0] for name in names} & {"bench", "algos"}, folder
 
 
 def test_no_modules_import_each_other():
-    paths = [*ROOT.glob("tools/*/*.py"), *ROOT.glob("bench/*.py")]
+    paths = [*ROOT.glob("briskrl/*/*.py"), *ROOT.glob("bench/*.py")]
     found = {".".join(path.relative_to(ROOT).with_suffix("").parts): [*imports(path)] for path in paths}
     graph = {key: {*names, *[name.rpartition(".")[0] for name in names]} for key, names in found.items()}
     order = list(graphlib.TopologicalSorter(graph).static_order())
-    assert order.index("tools.common.loading") < order.index("tools.check.check")
+    assert order.index("briskrl.common.loading") < order.index("briskrl.check.check")

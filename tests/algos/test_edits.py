@@ -8,8 +8,8 @@ import torch
 from helpers import ALL, CASES, edited, faults, launch, rewritten, toy, train
 from torch import nn
 
-from tools.common.arguments import parse
-from tools.common.loading import find, load
+from briskrl.common.arguments import parse
+from briskrl.common.loading import find, load
 
 KNOBS = """
 GAIN = [1.0]

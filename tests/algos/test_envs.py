@@ -25,9 +25,9 @@ from helpers import (
     wrapped,
 )
 
-from tools import command as cli
-from tools.common.loading import load
-from tools.policy.policy import Policy
+from briskrl import command as cli
+from briskrl.common.loading import load
+from briskrl.policy.policy import Policy
 
 
 def actions(name, folder, *flags):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import assert_same, build, checkpoint, column, toy, train
 
-from tools.common.loading import load
+from briskrl.common.loading import load
 
 
 @pytest.mark.parametrize("batched", [True, False])

@@ -10,8 +10,9 @@ import torch
 from helpers import ALL, CASES, VECTOR, at, build, faults, launch, refusal, rewritten, rows, toy, train
 from torch import nn
 
-from tools.check import standin
-from tools.common.loading import ROOT, load
+from briskrl.check import standin
+from briskrl.common.loading import HOME as ROOT
+from briskrl.common.loading import load
 
 HOOKS = {
     "register_hook": "lambda g: g * 0",

@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import ALL, CASES, VECTOR, benchmark, build, checkpoint, kept, launch, small, toy, train
 
-from tools.common.loading import CORE, load
+from briskrl.common.loading import CORE, load
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 CAPTURED = ["--device=cuda", "--compile", "--cudagraphs"]

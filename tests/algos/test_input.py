@@ -9,8 +9,8 @@ import pytest
 import torch
 from helpers import ALL, VECTOR, launch, refusal, rewritten, toy, train
 
-from tools.common.loading import find, load
-from tools.runs.interface import describe
+from briskrl.common.loading import find, load
+from briskrl.runs.interface import describe
 
 
 @pytest.mark.parametrize(
@@ -57,11 +57,11 @@ def test_an_unreadable_flag_is_named(words, capsys):
         ("dqn", "--cudagraphs", "needs --device cuda"),
         ("ppo", "--num-minibatches=7", "equal parts"),
         ("ppo", "--env-id=toys:Pair-v0", "MultiDiscrete recipe"),
-        ("ppo_atari", "--env-id=tools.simulators:Catch-v0 --num-steps=1e6 --num-envs=64", "Lower --num-steps"),
+        ("ppo_atari", "--env-id=briskrl.simulators:Catch-v0 --num-steps=1e6 --num-envs=64", "Lower --num-steps"),
         ("ppo_lstm", "--num-steps=1e6 --num-envs=256 --lstm-size=1024", "Lower --num-steps"),
         ("ppo_lstm", "--seq-len=5", "--seq-len must divide"),
         ("ppo_atari", "--env-id=CartPole-v1", "uint8"),
-        ("ppo_atari", "--env-id=tools.simulators:Catch-v0 --async-envs", "Atari games only"),
+        ("ppo_atari", "--env-id=briskrl.simulators:Catch-v0 --async-envs", "Atari games only"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(name, flags, named, tmp_path):
@@ -103,8 +103,8 @@ def test_baseline_turns_off_every_switch_but_those_named(name):
 
 
 def test_a_notebook_s_cell_trains_and_its_folder_converts():
-    from tools import command as cli
-    from tools.policy.policy import Policy
+    from briskrl import command as cli
+    from briskrl.policy.policy import Policy
 
     source = find("dqn").read_text().replace('__name__ == "__main__"', "False")
     cell = sys.modules.setdefault("cell", type(sys)("cell"))

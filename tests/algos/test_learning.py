@@ -4,8 +4,10 @@ import pytest
 from helpers import recent_return, rows, train
 
 AIM = "--env-id toys:Aim-v0 --hidden-sizes 32 32 --learning-starts 200 --total-timesteps 1500 --batch-size 64"
-CUE = '--env-id tools.simulators:Cue-v0 --env-kwargs {"delay":3} --hidden-sizes 16 --learning-rate 5e-3 --num-steps 32'
-CATCH = "--env-id tools.simulators:Catch-v0 --frame-stack 1 --hidden-sizes 64 --learning-rate 1e-3"
+CUE = (
+    '--env-id briskrl.simulators:Cue-v0 --env-kwargs {"delay":3} --hidden-sizes 16 --learning-rate 5e-3 --num-steps 32'
+)
+CATCH = "--env-id briskrl.simulators:Catch-v0 --frame-stack 1 --hidden-sizes 64 --learning-rate 1e-3"
 TASKS = {  # flags, and the greedy return to beat
     "sac": (f"{AIM} --policy-lr 3e-3 --q-lr 3e-3", -0.3),
     "td3": (f"{AIM} --learning-rate 3e-3", -0.3),

@@ -9,11 +9,11 @@ import torch
 from helpers import ALL, CASES, build, checkpoint, faults, toy, train
 from torch import nn
 
-from tools.check import check, standin
-from tools.common.arguments import mode_flags, parse, true_mode
-from tools.common.loading import load
-from tools.runs.interface import describe
-from tools.study import settings
+from briskrl.check import check, standin
+from briskrl.common.arguments import mode_flags, parse, true_mode
+from briskrl.common.loading import load
+from briskrl.runs.interface import describe
+from briskrl.study import settings
 
 
 @pytest.mark.parametrize("case", CASES)

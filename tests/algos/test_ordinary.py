@@ -6,8 +6,8 @@ import pytest
 import torch
 from helpers import ALL, CASES, faults, on, rewritten, rows, small, toy, train
 
-from tools.check import check, standin
-from tools.common.loading import load
+from briskrl.check import check, standin
+from briskrl.common.loading import load
 
 BEFORE_STEP = r"^( +)(?=self\.(?:critic_)?optimizer\.step\()"
 BEFORE_BACKWARD = r"^( +)(?=(?:critic_)?loss\.backward\()"

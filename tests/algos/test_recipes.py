@@ -30,11 +30,11 @@ from helpers import (
     train,
 )
 
-from tools.check import check, standin
-from tools.common.errors import UserError
-from tools.common.loading import load
-from tools.policy.policy import Policy
-from tools.study import results
+from briskrl.check import check, standin
+from briskrl.common.errors import UserError
+from briskrl.common.loading import load
+from briskrl.policy.policy import Policy
+from briskrl.study import results
 
 AIM = "--env-id toys:AimFlat-v0 --hidden-sizes 32 32 --learning-starts 200 --total-timesteps 1000 --batch-size 32"
 SAC = f"{AIM} --policy-lr 5e-3 --q-lr 1e-2 --no-autotune --alpha 0.02"

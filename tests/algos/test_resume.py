@@ -35,9 +35,9 @@ from helpers import (
     wait_for,
 )
 
-from tools.common.loading import load
-from tools.policy.policy import Policy
-from tools.study import results
+from briskrl.common.loading import load
+from briskrl.policy.policy import Policy
+from briskrl.study import results
 
 
 @pytest.mark.parametrize("name", [*ALL, *VECTOR])

@@ -9,8 +9,9 @@ import pytest
 from helpers import ALL, VECTOR, checkpoint, launch
 
 from bench import sync
-from tools.common import loading
-from tools.common.loading import ROOT, find
+from briskrl.common import loading
+from briskrl.common.loading import HOME as ROOT
+from briskrl.common.loading import find
 
 LINES = {"sac": 1060, "td3": 1034, "dqn": 1036, "ppo": 1228, "ppo_vector": 1350, "sac_vector": 1352}
 LINES |= {"dqn_atari": 1071, "ppo_atari": 1354, "ppo_lstm": 1283}

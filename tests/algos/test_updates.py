@@ -14,8 +14,8 @@ from helpers import assert_same, build, kept, toy, train
 from torch import distributions as D
 from torch.nn import functional as F
 
-from tools.common.arguments import parse
-from tools.common.loading import load
+from briskrl.common.arguments import parse
+from briskrl.common.loading import load
 
 B = 64
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from helpers import assert_same, build, checkpoint, first_return, kept, on, refusal, rewritten, rows, toy, train
 
-from tools.common.loading import load
-from tools.policy.policy import Policy
+from briskrl.common.loading import load
+from briskrl.policy.policy import Policy
 
 PIXELS = ["ppo_atari", "dqn_atari"]
 BREAKOUT = ["--env-id=BreakoutNoFrameskip-v4", "--hidden-sizes=8"]
@@ -70,7 +70,7 @@ def test_channels_first_and_last_train_alike(name, tmp_path):
             name,
             str(last),
             *toy(name),
-            "--env-id=tools.simulators:Catch-v0",
+            "--env-id=briskrl.simulators:Catch-v0",
             f'--env-kwargs={{"channels_last": {last:d}}}',
         )
     assert_same(checkpoint(tmp_path / "True")["agent"], checkpoint(tmp_path / "False")["agent"])

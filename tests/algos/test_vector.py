@@ -27,10 +27,11 @@ from helpers import (
     wrapped,
 )
 
-from tools.check import check, standin
-from tools.common.arguments import mode_flags
-from tools.common.loading import ROOT, load
-from tools.policy import evaluate
+from briskrl.check import check, standin
+from briskrl.common.arguments import mode_flags
+from briskrl.common.loading import HOME as ROOT
+from briskrl.common.loading import load
+from briskrl.policy import evaluate
 
 HABITS = {
     f"{arrays}-{mode}": {"arrays": arrays, "mode": mode, "overwrites": arrays != "jax"}
@@ -410,7 +411,7 @@ kernel.register_fake(torch.empty_like)
     ],
 )
 def test_an_env_that_can_t_join_the_graph_is_refused_with_its_line(line, named, tmp_path, monkeypatch):
-    source = (ROOT / "tools/simulators/pendulum.py").read_text().replace("== 200\n", f"== 200\n        {line}\n")
+    source = (ROOT / "briskrl/simulators/pendulum.py").read_text().replace("== 200\n", f"== 200\n        {line}\n")
     module = f"pendulum_{len(line)}"
     Path(f"{module}.py").write_text(f"{source}\ngym.register('{module}', vector_entry_point=Pendulums)")
     monkeypatch.syspath_prepend(tmp_path)

@@ -15,7 +15,7 @@ from helpers import (
     wandb_records,
 )
 
-from tools.common.loading import find, load
+from briskrl.common.loading import find, load
 
 TD3 = "qf1_values qf2_values qf1_loss qf2_loss qf_loss actor_loss"
 LOSSES = {

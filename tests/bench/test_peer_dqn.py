@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from helpers import contents, toy, train
 
 from bench import peer_models, sb3_dqn
-from tools import command as cli
-from tools.common.loading import load
+from briskrl import command as cli
+from briskrl.common.loading import load
 
 
 def test_the_peer_dqn_gets_our_settings():

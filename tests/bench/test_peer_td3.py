@@ -7,7 +7,7 @@ from helpers import train
 from stable_baselines3 import TD3
 
 from bench import peer_models
-from tools.common.loading import load
+from briskrl.common.loading import load
 
 
 def test_ours_reaches_the_peers_weights_from_the_same_actions_and_batches():

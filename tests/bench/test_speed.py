@@ -10,9 +10,9 @@ from helpers import edited, wandb_records
 
 from bench import clock, micro, peer_models, peers, race, solve
 from bench.__main__ import main
-from tools.common.arguments import mode_flags, parse
-from tools.common.errors import UserError
-from tools.common.loading import load
+from briskrl.common.arguments import mode_flags, parse
+from briskrl.common.errors import UserError
+from briskrl.common.loading import load
 
 
 def test_ablate_writes_its_table_chart_and_wandb_group(tmp_path):

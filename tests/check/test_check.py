@@ -6,8 +6,8 @@ import helpers
 import pytest
 from helpers import CASES, benchmark, faults, rewritten
 
-from tools import command as cli
-from tools.common.loading import ROOT
+from briskrl import command as cli
+from briskrl.common.loading import HOME as ROOT
 
 OPTIMIZER = r"^ +self\.optimizer = .*(?=\)$)"
 NO_GUARDS = [(r"guard_filter_fn=\w+", "guard_filter_fn=lambda guards: [False] * len(guards)")]

@@ -8,9 +8,9 @@ import pytest
 import torch
 from helpers import first_return, on, toy, train
 
-from tools import command as cli
-from tools.common.errors import UserError
-from tools.policy.policy import Policy
+from briskrl import command as cli
+from briskrl.common.errors import UserError
+from briskrl.policy.policy import Policy
 
 PENDULUM = [*toy("td3"), *on("Pendulum-v1"), "--learning-rate=0.05", "--save-every=16"]
 

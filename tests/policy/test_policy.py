@@ -9,11 +9,11 @@ import pytest
 import torch
 from helpers import ALL, on, rows, toy, train, wrapped
 
-from tools import command as cli
-from tools.common.errors import UserError
-from tools.policy.policy import Policy
+from briskrl import command as cli
+from briskrl.common.errors import UserError
+from briskrl.policy.policy import Policy
 
-TASKS = {"dqn": "CartPole-v1"} | dict.fromkeys(["ppo_atari", "dqn_atari"], "tools.simulators:Catch-v0")
+TASKS = {"dqn": "CartPole-v1"} | dict.fromkeys(["ppo_atari", "dqn_atari"], "briskrl.simulators:Catch-v0")
 
 
 def trained(name, script=None):

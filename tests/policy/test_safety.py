@@ -13,9 +13,9 @@ import pytest
 import torch
 from helpers import ALL, on, rewritten, toy, train, wrapped
 
-from tools import command as cli
-from tools.common.errors import UserError
-from tools.policy.policy import Policy
+from briskrl import command as cli
+from briskrl.common.errors import UserError
+from briskrl.policy.policy import Policy
 
 OBS = {"a": np.float32([1, 2]), "b": np.float32([3, 4]), "choice": 1}
 

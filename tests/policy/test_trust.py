@@ -10,11 +10,11 @@ import pytest
 import torch
 from helpers import assert_same, benchmark, counting, faults, launch, on, recipe, rewritten, toy, train
 
-from tools import command as cli
-from tools.common.errors import UserError
-from tools.common.loading import load
-from tools.policy import evaluate
-from tools.policy.policy import Policy
+from briskrl import command as cli
+from briskrl.common.errors import UserError
+from briskrl.common.loading import load
+from briskrl.policy import evaluate
+from briskrl.policy.policy import Policy
 
 PEEK = """
 class Peek(gym.ObservationWrapper):

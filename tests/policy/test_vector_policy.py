@@ -24,9 +24,9 @@ from helpers import (
     wrapped,
 )
 
-from tools import command as cli
-from tools.policy import evaluate
-from tools.policy.policy import Policy
+from briskrl import command as cli
+from briskrl.policy import evaluate
+from briskrl.policy.policy import Policy
 
 NEGATED = "gym.wrappers.vector.TransformObservation(env, lambda obs: -obs)"
 

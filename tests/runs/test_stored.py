@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +10,12 @@ import pytest
 import torch
 from helpers import assert_same, checkpoint, column, contents, first_return, refusal, rows, train
 
-from tools import command as cli
-from tools.common.loading import ROOT, load
-from tools.policy.policy import Policy
-from tools.runs import legacy, logs
+from briskrl import command as cli
+from briskrl import simulators
+from briskrl.common.loading import HOME as ROOT
+from briskrl.common.loading import load
+from briskrl.policy.policy import Policy
+from briskrl.runs import legacy, logs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stands in")
 
@@ -70,7 +73,8 @@ def test_stored_runs_are_reported():
 
 
 @pytest.mark.parametrize("name", [name for name in RESUMABLE if (ROOT / "tests" / name / "script.py").exists()])
-def test_its_own_script_resumes_it_and_today_s_says_so(name):
+def test_its_own_script_resumes_it_and_today_s_says_so(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "bench.envs", simulators)  # where some of their env ids point
     before = contents(stored(name))
     if name not in FORMAT_3:
         message = refusal(legacy.algorithm(logs.read_config(Path("old"))), "--resume", folder="old")

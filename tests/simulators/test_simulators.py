@@ -10,14 +10,15 @@ import pytest
 import torch
 from helpers import benchmark, column, launch, recipe, rows, train
 
-from tools import command as cli
-from tools.common.loading import ROOT, load
-from tools.policy import evaluate
+from briskrl import command as cli
+from briskrl.common.loading import HOME as ROOT
+from briskrl.common.loading import load
+from briskrl.policy import evaluate
 
 
 def envs(name, count, **kwargs):
     module = load("ppo_vector")
-    args = module.Args(env_id=f"tools.simulators:{name}", num_envs=count, env_kwargs=kwargs)
+    args = module.Args(env_id=f"briskrl.simulators:{name}", num_envs=count, env_kwargs=kwargs)
     made = module.Envs(module.make_env(args), args)
     made.reset(seed=1)
     return made
@@ -55,7 +56,7 @@ def test_envpool_s_cartpole_ends_on_the_pole_s_fall_and_repeats_with_its_seed():
 
 def test_sac_trains_and_is_evaluated_on_envpool_s_half_cheetah(tmp_path, capsys):
     pytest.importorskip("envpool")
-    flags = ["--env-id=tools.simulators:envpool/HalfCheetah-v4", '--env-kwargs={"max_episode_steps": 10}']
+    flags = ["--env-id=briskrl.simulators:envpool/HalfCheetah-v4", '--env-kwargs={"max_episode_steps": 10}']
     train("sac_vector", "run", *flags, "--num-envs=4", "--learning-starts=40", "--total-timesteps=88")
     (row,) = rows(tmp_path / "run", "charts/episodes")
     assert (row["charts/episodes"], row["charts/episodic_length"]) == (8, 10)
@@ -67,7 +68,7 @@ def test_sac_trains_and_is_evaluated_on_envpool_s_half_cheetah(tmp_path, capsys)
 
 def test_an_envpool_run_is_filmed():
     pytest.importorskip("envpool")
-    train("ppo_vector", "run", "--env-id=tools.simulators:envpool/CartPole-v1", "--total-timesteps=8192")
+    train("ppo_vector", "run", "--env-id=briskrl.simulators:envpool/CartPole-v1", "--total-timesteps=8192")
     cli.main(["evaluate", "run", "--video=film", "--episodes=1"])
     frames = imageio.mimread("film/rl-video-episode-0.mp4", memtest=False)
     assert len(frames) == evaluate.SavedRun("run").evaluate(1)[0] and (frames[0] != frames[-1]).any()
@@ -109,5 +110,5 @@ def test_the_real_maniskill_trains_resumes_is_evaluated_and_exports(tmp_path):
 def test_a_missing_simulator_names_its_extra(tmp_path):
     (tmp_path / "envpool.py").write_text("raise ModuleNotFoundError")
     env = {"PYTHONPATH": f"{tmp_path}:{ROOT}"}
-    result = launch("ppo_vector", "--env-id=tools.simulators:envpool/CartPole-v1", env=env)
+    result = launch("ppo_vector", "--env-id=briskrl.simulators:envpool/CartPole-v1", env=env)
     assert result.returncode == 1 and "[envpool]" in result.stderr and "Traceback" not in result.stderr

@@ -15,10 +15,10 @@ import shared_gpu
 import torch
 from helpers import benchmark, checkpoint, column, rewritten, toy, wait_for
 
-from tools import command as cli
-from tools.common.loading import ROOT
-from tools.study import local, mps
-from tools.study.task import Task
+from briskrl import command as cli
+from briskrl.common.loading import HOME as ROOT
+from briskrl.study import local, mps
+from briskrl.study.task import Task
 
 STUDY = """
 seeds = SEEDS

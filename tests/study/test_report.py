@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from helpers import benchmark, contents
 
-from tools import command as cli
-from tools.common.loading import ROOT
-from tools.study import aggregate, charts, results
+from briskrl import command as cli
+from briskrl.common.loading import HOME as ROOT
+from briskrl.study import aggregate, charts, results
 
 
 def fake_run(folder, seed, final, steps=1000, gamma=0.9, code="x = 1", **more):

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from helpers import benchmark, checkpoint, rows, toy, wait_for
 
-from tools.common.loading import ROOT
+from briskrl.common.loading import HOME as ROOT
 
 pytestmark = pytest.mark.skipif(
     not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged"))) or os.geteuid() != 0,

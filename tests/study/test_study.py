@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 from helpers import launch, wandb_config, wandb_history, wandb_records
 
-from tools import command as cli
-from tools.common.loading import ROOT, find
+from briskrl import command as cli
+from briskrl.common.loading import HOME as ROOT
+from briskrl.common.loading import find
 
 STUDY = """
 seeds = [1, 2]

@@ -11,12 +11,13 @@ import pytest
 import tyro
 from helpers import benchmark, checkpoint, contents, edited, rows, toy, wait_for, wandb_records
 
-from tools import command as cli
-from tools.common.arguments import parse
-from tools.common.loading import CORE, ROOT, load
-from tools.runs.logs import read_config
-from tools.study import sweep as sweeping
-from tools.study import tuned
+from briskrl import command as cli
+from briskrl.common.arguments import parse
+from briskrl.common.loading import CORE, load
+from briskrl.common.loading import HOME as ROOT
+from briskrl.runs.logs import read_config
+from briskrl.study import sweep as sweeping
+from briskrl.study import tuned
 
 
 def test_sweep_goes_on_after_a_failure_and_skips_what_has_finished(tmp_path, capsys):
@@ -95,7 +96,7 @@ def test_a_run_asks_slurm_for_the_cores_that_it_uses(flags, cores, monkeypatch):
     monkeypatch.setattr("submitit.SlurmExecutor", lambda *_, **__: executor)
     monkeypatch.setattr("shutil.which", lambda name: name)
     with pytest.raises(InterruptedError):
-        sweep("ppo_vector", flags, options=["--slurm", "--envs=tools.simulators:envpool/CartPole-v1"])
+        sweep("ppo_vector", flags, options=["--slurm", "--envs=briskrl.simulators:envpool/CartPole-v1"])
     assert executor.update_parameters.call_args.kwargs["cpus_per_task"] == cores
 
 

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import importlib.util
 import inspect
 import json
 import re
@@ -26,9 +25,7 @@ RETIRED_FLAGS |= {"mode", "env_kwargs_typed", "torch_version", "gymnasium_versio
 
 
 def env_id(stored: str) -> str:
-    moved = r"^(briskrl\.)?bench\.(envs|simulators):"
-    stored = re.sub(moved, "briskrl.simulators:", stored)
-    return stored if importlib.util.find_spec("briskrl") else re.sub(r"^briskrl\.", "tools.", stored)  # a bare checkout
+    return re.sub(r"^((briskrl\.)?bench|tools)\.(envs|simulators):", "briskrl.simulators:", stored)
 
 
 def script_name(stored: str) -> str:

@@ -7,13 +7,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from .. import HOME
 from .errors import USER_ERRORS, UserError
 
-PACKAGE = __name__.partition(".")[0]  # briskrl, or in a checkout tools
-ROOT = Path(__file__).resolve().parents[2]  # of a checkout
-ALGOS = ROOT / "algos" if Path(__file__).parents[1].name == "tools" else ROOT / "briskrl"
-RECIPES = ROOT / "recipes" if ALGOS.name == "algos" else ALGOS / "recipes"
-PROGRAM = "./benchmark.sh" if PACKAGE == "tools" else "briskrl"
+ALGOS = HOME / "algos"
+RECIPES = HOME / "recipes"
 CORE = ("sac", "td3", "dqn", "ppo")
 _NUMBERS = itertools.count()
 

@@ -205,7 +205,7 @@ def compare_settings(task: Task, config: dict[str, Any], mend: str) -> bool:
 
 def main(options: Options, flags: list[str]) -> None:
     run(plan(options, flags), options)
-    print(f"All finished. Next: {loading.PROGRAM} report {shlex.quote(str(options.out))}")
+    print(f"All finished. Next: briskrl report {shlex.quote(str(options.out))}")
 
 
 def run(tasks: list[Task], options: Options) -> None:

@@ -67,4 +67,4 @@ def show(known: dict[str, recipes.Recipe]) -> None:
         names = [name for name, path in SCRIPTS.items() if path.name in recipe.diffs]
         rows.append((key, "any" if names == [*SCRIPTS] else " ".join(names), recipe.head["Title"]))
     print(tabulate(sorted(rows, key=lambda row: row[1]), ["recipe", "for", ""]))
-    print(f"\nThe diffs are in {loading.RECIPES}. Try: {loading.PROGRAM} copy sac my_sac.py --recipe crossq")
+    print(f"\nThe diffs are in {loading.RECIPES}. Try: briskrl copy sac my_sac.py --recipe crossq")

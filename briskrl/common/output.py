@@ -12,7 +12,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from . import files, loading
+from . import files
 
 Row = dict[str, Any]
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
@@ -100,6 +100,7 @@ def machine(device: str) -> Row:
 
 def write_json(path: Path, device: str, text: str = "", **results: Any) -> None:
     """Prints `text` only once the file is written."""
-    record = {"command": shlex.join([loading.PROGRAM, *sys.argv[1:]]), "machine": machine(device), **results}
+    program = "./benchmark.sh" if Path(sys.argv[0]).parent.name == "bench" else "briskrl"
+    record = {"command": shlex.join([program, *sys.argv[1:]]), "machine": machine(device), **results}
     files.write(path, json.dumps(rounded(record)) + "\n")
     print(f"{text}\nWrote {path}".lstrip())

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import tyro
 
-from ..common import files, loading, output
+from ..common import files, output
 from ..common.errors import UserError
 from ..common.output import Row
 from ..runs import logs
@@ -75,7 +75,7 @@ def _nothing_to_report(runs: list[Row], metric: str, notes: list[str]) -> UserEr
     if not folder:
         return UserError("\n".join(["No run has finished yet.", *notes]))
     if metric == GREEDY:
-        return UserError(f"No run has {metric}. Run {loading.PROGRAM} evaluate --snapshots on them first.")
+        return UserError(f"No run has {metric}. Run briskrl evaluate --snapshots on them first.")
     return UserError(f"No run has numbers for {metric}. Choose from {', '.join(logs.metric_names(folder))}.")
 
 

@@ -16,7 +16,7 @@ import tyro
 from gymnasium.error import DependencyNotInstalled
 from tqdm import tqdm
 
-from ..common import files, loading, processes
+from ..common import files, processes
 from ..common.errors import USER_ERRORS, UserError
 from ..runs import logs, saved
 from . import playing, tracking
@@ -185,7 +185,7 @@ def main(options: Options) -> None:
     evaluate_folders(options, folders, named=not single)
     if options.snapshots:
         words = ["report", str(options.run), "--metric", f"{_prefix(options)}/return_mean"]
-        print(f"Next: {loading.PROGRAM} {shlex.join(words)}")
+        print(f"Next: briskrl {shlex.join(words)}")
 
 
 def evaluate_folders(options: Options, folders: list[Path], named: bool = True) -> None:

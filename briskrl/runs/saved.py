@@ -141,9 +141,7 @@ def _best(folder: Path, steps: list[int]) -> int:
         raise UserError(f"{folder} has only its last weights. To keep more, train with --save-every.")
     rows = logs.evaluations(folder, "eval/return_mean")
     if not rows.keys() >= set(steps):
-        raise UserError(
-            f"{folder} has snapshots that aren't evaluated. Run {loading.PROGRAM} evaluate --snapshots on it."
-        )
+        raise UserError(f"{folder} has snapshots that aren't evaluated. Run briskrl evaluate --snapshots on it.")
     return max(steps, key=lambda step: (rows[step]["eval/return_mean"], step))
 
 

@@ -9,7 +9,7 @@ import tyro
 from ..common import extras, loading
 from ..common.errors import USER_ERRORS
 
-USAGE = f"""usage: {loading.PROGRAM} COMMAND [options] [-- script flags]
+USAGE = """usage: briskrl COMMAND [options] [-- script flags]
 
 SCRIPT is a path, or one of ours by name: ppo_vector, or sac for sac_fast.py. Each command takes --help.
 
@@ -25,7 +25,7 @@ SCRIPT is a path, or one of ours by name: ppo_vector, or sac for sac_fast.py. Ea
 
 _FOLDERS = {"copy": "command", "check": "check", "convert": "policy", "evaluate": "policy", "export": "policy"}
 _FOLDERS |= dict.fromkeys(("sweep", "study", "tuned", "report"), "study")
-COMMANDS = {name: f"{loading.PACKAGE}.{folder}.{name}" for name, folder in _FOLDERS.items()}
+COMMANDS = {name: f"briskrl.{folder}.{name}" for name, folder in _FOLDERS.items()}
 
 
 def main(argv: list[str] | None = None, commands: dict[str, str] = COMMANDS, usage: str = USAGE) -> None:
@@ -45,7 +45,7 @@ def main(argv: list[str] | None = None, commands: dict[str, str] = COMMANDS, usa
         takes_flags = "flags" in inspect.signature(module.main).parameters
         if flags and not takes_flags:
             sys.exit(f"error: {command} takes no script flags. Drop everything from --.")
-        parsed = tyro.cli(module.Options, args=options, prog=f"{loading.PROGRAM} {command}", description=module.__doc__)
+        parsed = tyro.cli(module.Options, args=options, prog=f"briskrl {command}", description=module.__doc__)
         module.main(parsed, flags) if takes_flags else module.main(parsed)
     except tuple(USER_ERRORS) as error:
         sys.exit(f"error: {error}")

@@ -1,1 +1,0 @@
-"""The tools. An install has each folder under `briskrl`, and a checkout under `tools`."""

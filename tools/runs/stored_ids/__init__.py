@@ -1,1 +1,0 @@
-"""Installed as briskrl.bench, for the ids in stored runs."""
