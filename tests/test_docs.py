@@ -108,7 +108,7 @@ def test_a_copy_goes_from_check_to_export(source):
     assert re.search(r"CartPole-v1 & \$\S+\$ & \$\S+\$", (project / "runs/mine/report/paper.tex").read_text())
     assert (project / "runs/mine/report/steps.pdf").read_bytes().startswith(b"%PDF")
     assert re.search(r"^action [01]$", output, re.M)
-    shutil.copytree(ROOT / "tests/format-vector/ppo_atari_fast", "old")  # whose env is bench.envs:Catch-v0
+    shutil.copytree(ROOT / "tests/stored/4-vector/ppo_atari_fast", "old")  # whose env is bench.envs:Catch-v0
     resume = "briskrl convert old new; python new/script.py --run-dir=new --resume --total-timesteps=72"
     subprocess.run(["bash", "-ec", resume], env=env, check=True)
     assert checkpoint("new")["global_step"] == 72

@@ -91,7 +91,7 @@ def test_steps_reach_a_late_edit_and_check_says_how_far_it_looked(tmp_path):
 @pytest.mark.quick("sac")
 def test_a_copy_of_a_released_script_passes(case, trace_only):
     name = case if "vector" in case else f"{case}_fast"
-    assert faults(str(ROOT / "tests/format-3" / name / "script.py"), CASES[case][1], updates=8) == []
+    assert faults(str(ROOT / "tests/stored/5-format-3" / name / "script.py"), CASES[case][1], updates=8) == []
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -19,9 +19,10 @@ from briskrl.runs import legacy, logs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stands in")
 
-FOLDERS = sorted(path.relative_to(ROOT / "tests").as_posix() for path in ROOT.glob("tests/format-*/*"))
-RESUMABLE = [name for name in FOLDERS if (ROOT / "tests" / name / "checkpoint.pt").exists()]
-FORMAT_3 = [name for name in FOLDERS if name.startswith("format-3")]
+STORED = ROOT / "tests/stored"
+FOLDERS = sorted(path.relative_to(STORED).as_posix() for path in STORED.glob("*/*"))
+RESUMABLE = [name for name in FOLDERS if (STORED / name / "checkpoint.pt").exists()]
+FORMAT_3 = [name for name in FOLDERS if name.startswith("5-format-3")]
 FORMAT_2_RETURNS = {  # of the first evaluation episode, by that release's own `evaluate`
     "sac": -1146.2235,
     "td3": -1352.2668,
@@ -34,13 +35,13 @@ FORMAT_2_RETURNS = {  # of the first evaluation episode, by that release's own `
 
 
 def stored(name):
-    return Path(shutil.copytree(ROOT / "tests" / name, "old"))
+    return Path(shutil.copytree(STORED / name, "old"))
 
 
 def first_episode(name):
     """Its return, as the release that wrote the folder played it."""
-    folder = ROOT / "tests" / name
-    if name.startswith("format-2"):
+    folder = STORED / name
+    if name.startswith("2-format-2"):
         return FORMAT_2_RETURNS[folder.name.removesuffix("_mini")]
     evaluations = logs.evaluations(folder, "eval/return_mean")
     return evaluations[max(evaluations)]["eval/return_mean"] if evaluations else column(folder, "eval/return_mean")[-1]
@@ -56,7 +57,7 @@ def test_a_stored_policy_acts_as_it_did_before_and_after_converting(name):
 
 
 @pytest.mark.parametrize("name", FOLDERS)
-@pytest.mark.quick("*1/sac", "*2/ppo_mini", "*snapshots/ppo_lstm", "*vector/sac_vector", "format-3/[ds]*")
+@pytest.mark.quick("*1/sac", "*2/ppo_mini", "*snapshots/ppo_lstm", "*vector/sac_vector", "5-format-3/[ds]*")
 def test_a_stored_run_exports(name, capsys):
     cli.main(["export", str(stored(name)), "--steps=5"])
     assert "acted as the policy does for 5 steps" in capsys.readouterr().out
@@ -64,15 +65,15 @@ def test_a_stored_run_exports(name, capsys):
 
 def test_stored_runs_are_reported():
     for name in FOLDERS:
-        shutil.copytree(ROOT / "tests" / name, Path("runs", name))
+        shutil.copytree(STORED / name, Path("runs", name))
         Path("runs", name, "label.txt").write_text(name)
-    cli.main(["evaluate", "runs/format-2", "--snapshots", "--episodes=1", "--jobs=1"])
+    cli.main(["evaluate", "runs/2-format-2", "--snapshots", "--episodes=1", "--jobs=1"])
     cli.main(["report", "runs", "--metric=eval/return_mean", "--band=none"])
     found = {run["label"]: run["final"] for run in json.loads(Path("results/report/summary.json").read_text())["runs"]}
     assert found == pytest.approx({name: first_episode(name) for name in FOLDERS}, rel=1e-3)
 
 
-@pytest.mark.parametrize("name", [name for name in RESUMABLE if (ROOT / "tests" / name / "script.py").exists()])
+@pytest.mark.parametrize("name", [name for name in RESUMABLE if (STORED / name / "script.py").exists()])
 def test_its_own_script_resumes_it_and_today_s_says_so(name, monkeypatch):
     monkeypatch.setitem(sys.modules, "bench.envs", simulators)  # where some of their env ids point
     before = contents(stored(name))
@@ -118,14 +119,14 @@ def test_a_converted_run_is_whole_and_resumes(name):
 
 
 def test_converted_moments_follow_their_parameters():
-    old = checkpoint(stored("format-2/ppo_lstm"))["agent"]
+    old = checkpoint(stored("2-format-2/ppo_lstm"))["agent"]
     cli.main(["convert", "old", "new"])
     before_it = sum(x.numel() for key, x in old.items() if key.startswith("memory."))
     assert checkpoint("new")["agent"]["optimizer.m"][0] == old["optimizer.m"][before_it] != 0  # log_std's
 
 
 def test_a_converted_frame_replay_holds_the_same_stacks():
-    stored("format-vector/dqn_atari_fast")
+    stored("4-vector/dqn_atari_fast")
     cli.main(["convert", "old", "new"])
     batches = []
     for folder in ("old", "new"):
@@ -150,7 +151,7 @@ def test_a_stored_study_file_s_names_are_today_s(capsys):
     assert capsys.readouterr().out.count(".simulators:") == 2
 
 
-@pytest.mark.parametrize("name", ["format-vector/sac_mini", "format-vector/ppo_vector"])
+@pytest.mark.parametrize("name", ["4-vector/sac_mini", "4-vector/ppo_vector"])
 def test_a_run_without_a_checkpoint_is_sent_to_init_from(name):
     script = legacy.algorithm(config := logs.read_config(stored(name)))
     cli.main(["convert", "old", "new"])
