@@ -6,7 +6,7 @@ import sys
 
 import tyro
 
-from ..common import extras, loading
+from ..common import extras
 from ..common.errors import USER_ERRORS
 
 USAGE = """usage: briskrl COMMAND [options] [-- script flags]

@@ -143,8 +143,8 @@ def test_the_studies_behind_the_results_plan(name, runs, capsys):
     assert capsys.readouterr().out.count("to go") == runs
 
 
-@pytest.mark.parametrize("release", ["format-3", "format-vector"])
-@pytest.mark.quick("format-3")
+@pytest.mark.parametrize("release", ["5-format-3", "4-vector"])
+@pytest.mark.quick("5-format-3")
 def test_a_seed_is_added_to_a_study_of_an_earlier_release(release, study):
     text = """
         seeds = [1]
@@ -153,7 +153,7 @@ def test_a_seed_is_added_to_a_study_of_an_earlier_release(release, study):
         methods = [{ label = "DQN", script = "SCRIPT", flags = { total_timesteps = 30, learning_starts = 20 } }]
     """
     folder = Path("runs/paper/DQN/toys_Counter-v0/eager/seed-1").resolve()
-    shutil.copy(ROOT / "tests" / release / "dqn_fast/script.py", "dqn_fast.py")
+    shutil.copy(ROOT / "tests/stored" / release / "dqn_fast/script.py", "dqn_fast.py")
     flags = ["--env-id=toys:Counter-v0", "--total-timesteps=30", "--learning-starts=20", f"--run-dir={folder}"]
     assert launch("dqn_fast.py", *flags).returncode == 0
     with pytest.raises(SystemExit, match=re.escape(f"give {folder}/script.py as the script")):
