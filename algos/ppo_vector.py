@@ -14,10 +14,12 @@ In shapes, B is the batch, O and A are the sizes of an observation and an action
 is T steps of N envs.
 """
 
+import collections
 import contextlib
 import copy
 import ctypes
 import dataclasses
+import enum
 import functools
 import gc
 import json
@@ -30,6 +32,7 @@ import signal
 import sys
 import time
 import traceback
+import types
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -122,14 +125,17 @@ def make_env(args: Args) -> Any:
 
 def action_units(args: Args, box: gym.spaces.Box) -> tuple:
     """The centre and radius that map a unit Gaussian onto a Box."""
-    if not isinstance(box, gym.spaces.Box) or box.low.ndim != 1 or box.low.dtype.kind != "f":
+    is_flat_box = isinstance(box, gym.spaces.Box) and box.low.ndim == 1
+    if not is_flat_box or box.low.dtype.kind != "f":
         raise UserError(f"Can't act in {box}. Wrap it as Discrete, or as a flat Box of floats.")
     low, high = np.array([box.low, box.high], float).clip(-1e30, 1e30)
     centre = (high + low) / 2
     radius = (high - low) / 2
     near_unit = (abs(centre) <= 0.5) & (radius >= 0.25) & (radius <= 3)
     unscaled = near_unit | (radius > 1e18)  # such bounds only clip, as in CleanRL
-    return np.where(unscaled, np.clip(0, low, high), centre), np.where(unscaled, 1, radius)
+    centre = np.where(unscaled, np.clip(0, low, high), centre)
+    radius = np.where(unscaled, 1, radius)
+    return centre, radius
 
 
 def linear(n_in: int, n_out: int, gain: float = math.sqrt(2)) -> nn.Linear:
@@ -163,7 +169,10 @@ class Normalizer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """x [..., size], standardised into [-10, 10]."""
-        return ((x - self.mean) / self.std()).clamp(-10, 10) if self.on else x
+        if not self.on:
+            return x
+        x = (x - self.mean) / self.std()
+        return x.clamp(-10, 10)
 
     def learn(self, x: Tensor, real: Tensor) -> None:
         """Add the rows of x [B, size] where `real` [B] is 1 to the statistics (Chan et al., 1979)."""
@@ -173,7 +182,8 @@ class Normalizer(nn.Module):
             mean = (weight * x).sum(0)
             var = (weight * (x - mean).square()).sum(0)
             share = count / self.count.add_(count).clamp(min=1)
-            self.var.lerp_(var + (1 - share) * (mean - self.mean).square(), share)
+            shift = mean - self.mean
+            self.var.lerp_(var + (1 - share) * shift.square(), share)
             self.mean.lerp_(mean, share)
 
 
@@ -187,7 +197,8 @@ class Agent(nn.Module):
         self.obs_dim = int(gym.spaces.flatdim(obs_space))
         self.actor_dim = int(actor_width(args, obs_space))  # any later columns are for the critic alone
         self.size = int(gym.spaces.flatdim(action_space))
-        self.log_std = None if self.discrete else nn.Parameter(torch.full([self.size], math.log(args.initial_std)))
+        log_std = torch.full([self.size], math.log(args.initial_std))
+        self.log_std = None if self.discrete else nn.Parameter(log_std)
         self.actor = mlp(self.actor_dim, *args.hidden_sizes, self.size, gain=0.01)  # logits, or a mean
         self.critic = mlp(self.obs_dim, *args.hidden_sizes, 1, gain=1.0)
         self.obs_norm = Normalizer(self.obs_dim, args.norm_obs)
@@ -203,7 +214,8 @@ class Agent(nn.Module):
         """A sampled action: by Gumbel noise on logits, or normal noise on a mean."""
         out = self.actor(obs[..., : self.actor_dim])
         if self.discrete:
-            return (out - (-torch.rand_like(out).log()).log()).argmax(-1)
+            exponential = -torch.rand_like(out).log()
+            return (out - exponential.log()).argmax(-1)
         return out + self.log_std.exp() * torch.randn_like(out)
 
     def score(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -269,7 +281,9 @@ def adapt_rate(lr: Tensor, kl: Tensor, desired: float) -> None:
     """rsl_rl's rule: outside half to twice the desired KL, the rate moves by a factor of 1.5."""
     lower = (lr / 1.5).clamp(min=1e-5)
     higher = (lr * 1.5).clamp(max=1e-2)
-    lr.copy_(torch.where(kl > 2 * desired, lower, torch.where(kl < desired / 2, higher, lr)))
+    rate = torch.where(kl < desired / 2, higher, lr)
+    rate = torch.where(kl > 2 * desired, lower, rate)
+    lr.copy_(rate)
 
 
 class Rollout(nn.Module):  # or Dynamo would skip a method that names no tensor
@@ -320,17 +334,19 @@ class Rollout(nn.Module):  # or Dynamo would skip a method that names no tensor
             self.score(slice(None))
 
     def score_steps(self, steps: Tensor | slice) -> None:
-        obs, action, next_obs = [x[steps].flatten(0, 1) for x in (self.obs, self.action, self.next_obs)]  # [B, ...]
+        obs = self.obs[steps].flatten(0, 1)  # [B, O]
+        action = self.action[steps].flatten(0, 1)
+        next_obs = self.next_obs[steps].flatten(0, 1)
         with torch.no_grad():
             log_prob, value, _ = self.agent.score(self.agent.obs_norm(obs), action)
             next_value = self.agent.critic(self.agent.obs_norm(next_obs)).squeeze(-1)
-        self.scores[steps] = torch.stack([log_prob, value, next_value], dim=-1).unflatten(0, (-1, self.args.num_envs))
+        scores = torch.stack([log_prob, value, next_value], dim=-1)  # [B, 3]
+        self.scores[steps] = scores.unflatten(0, (-1, self.args.num_envs))
 
     def scaled_reward(self) -> Tensor:
         """The rewards over the spread of the discounted return, which this adds to."""
         decay = self.args.gamma * (1 - self.terminated) * (1 - self.truncated)
-        reward = torch.cat([self.running_return + self.reward[:1], self.reward[1:]])
-        returns = sum_back(reward.flip(0), decay.roll(1, 0).flip(0)).flip(0)  # flipped, to sum forward in time
+        returns = sum_forward(self.running_return, self.reward, decay)
         self.running_return.copy_(decay[-1] * returns[-1])
         self.agent.return_norm.learn(returns.reshape(-1, 1), self.real.flatten())
         return (self.reward / self.agent.return_norm.std()).clamp(-10, 10)
@@ -341,7 +357,8 @@ class Rollout(nn.Module):  # or Dynamo would skip a method that names no tensor
         advantage = gae(self, reward, self.args)
         obs = self.agent.obs_norm(self.obs)
         self.agent.obs_norm.learn(self.obs.flatten(0, 1), self.real.flatten())
-        fields = [obs, self.action, self.real, self.log_prob, self.value, advantage, advantage + self.value]
+        returns = advantage + self.value
+        fields = [obs, self.action, self.real, self.log_prob, self.value, advantage, returns]
         return [field.flatten(0, 1).contiguous() for field in fields]
 
 
@@ -358,6 +375,15 @@ def sum_back(x: Tensor, decay: Tensor) -> Tensor:
     y = x.clone()
     for t in reversed(range(len(x) - 1)):
         y[t].addcmul_(decay[t], y[t + 1])
+    return y
+
+
+def sum_forward(start: Tensor, x: Tensor, decay: Tensor) -> Tensor:
+    """y [T, N], where y[0] = x[0] + start, and y[t] = x[t] + decay[t - 1] * y[t - 1]."""
+    y = x.clone()
+    y[0].add_(start)
+    for t in range(1, len(x)):
+        y[t].addcmul_(decay[t - 1], y[t - 1])
     return y
 
 
@@ -383,38 +409,40 @@ def annealed_rate(step: int, args: Args) -> float:
 def train(args: Args) -> Agent:
     """Play, score and learn. The agent comes back with the run's `run_dir` and `recent_return`."""
     set_up(args)
-    envs = open_envs(args)
-    agent = Agent(args, envs.observation_space, envs.action_space).to(args.device)
-    with explain("The rollout doesn't fit", "Lower --num-steps or --num-envs."):
-        rollout = Rollout(args, agent, envs)
-    update = speed_up(agent.update, args)
-    size = args.num_steps * args.num_envs
-    anneal = args.anneal_lr and not args.desired_kl
-    if args.cudagraphs:
-        torch.compiler.allow_in_graph(sum_back)  # as one op, so that the trace doesn't grow with --num-steps
-    uncompiled = dataclasses.replace(args, compile=False)  # SPEED: replayed, but too cheap to be worth compiling
-    rows = speed_up(rollout.rows, uncompiled)
-    shuffle = speed_up(lambda: torch.randperm(size, device=args.device), uncompiled)
-    index = torch.empty(size // args.num_minibatches, dtype=torch.long, device=args.device)  # at a lasting address
-
     with Run() as run:
+        envs = open_envs(args, run)
+        agent = Agent(args, envs.observation_space, envs.action_space).to(args.device)
+        with explain("The rollout doesn't fit", "Lower --num-steps or --num-envs."):
+            rollout = Rollout(args, agent, envs)
+        update = speed_up(agent.update, args)
+        size = args.num_steps * args.num_envs
+        anneal = args.anneal_lr and not args.desired_kl
+        if args.cudagraphs:  # each sum is one op, so that the trace doesn't grow with --num-steps
+            torch.compiler.allow_in_graph([sum_back, sum_forward])
+        uncompiled = dataclasses.replace(args, compile=False)  # SPEED: replayed, but too cheap to be worth compiling
+        rows = speed_up(rollout.rows, uncompiled)
+        shuffle = speed_up(lambda: torch.randperm(size, device=args.device), uncompiled)
+        index = torch.empty(size // args.num_minibatches, dtype=torch.long, device=args.device)  # at a lasting address
+
         start(run, args, envs, agent=agent)
         if anneal and 0 < run.step < args.total_timesteps:  # a longer run raises it
-            print(f"The learning rate goes from {agent.optimizer.lr:.3g} to {annealed_rate(run.step, args):.3g}.")
+            say(f"The learning rate goes from {agent.optimizer.lr:.3g} to {annealed_rate(run.step, args):.3g}.")
         for step in range(run.step, args.total_timesteps, size):
             rollout.play()
             if anneal:
                 agent.optimizer.lr.fill_(annealed_rate(step, args))
-            stats = learn(update, shuffle, rows(), index, args) | {"charts/learning_rate": agent.optimizer.lr}
+            stats = learn(update, shuffle, rows(), index, args)
+            stats["charts/learning_rate"] = agent.optimizer.lr
             if not agent.discrete:
                 stats["charts/action_std"] = agent.log_std.detach().exp().mean()
-            run.record(step + size, stats | envs.summary(run, step + size))
+            run.record(step + size, stats | envs.tally.summary(run, step + size))
     return agent
 
 
 TOOLS = {  # what check, load and the other tools can't work out
     "algorithm": "ppo_vector",
     "switches": "compile cudagraphs batched_values onednn fuse_thin transposed quick_tanh compile_env",
+    "scratch": "index rollout.(.*obs|action|outcomes|reward|.*ated|real|scores|log_prob|.*value|running_return|t)",
     "entries": lambda args, space: entries(args, space),
     "action_units": action_units,
     "normalizer": lambda agent: agent.obs_norm,
@@ -435,11 +463,12 @@ def speed_up(fn: Callable, args: Args) -> Callable:
 
     def backend(traced: torch.fx.GraphModule, inputs: list) -> Callable:
         refuse_host_work(traced, args)
+        names = [node.meta["grapharg"].source for node in traced.graph.find_nodes(op="placeholder")]
         graph: Callable = traced
         if args.compile:  # SPEED: no Python between ops, and elementwise ops fuse
             graph = inductor(traced, inputs, args)
         if args.cudagraphs:  # SPEED: one launch replays every kernel
-            graph = CudaGraph(graph)
+            graph = CudaGraph(graph, names)
         return graph
 
     fast = one_graph(fn, backend)
@@ -457,13 +486,17 @@ def speed_up(fn: Callable, args: Args) -> Callable:
         out = fn(*inputs)  # tracing ran nothing, so a bug in fn raises its own error here
         cause = f"{frame.filename}:{frame.lineno}, `{frame.line}`, needs Python"
         mend = "For one graph, use Optimizer for torch.optim, torch.where for `if`, torch's noise, and no .item()."
-        if args.cudagraphs:
-            raise UserError(f"This mode needs one graph, and {cause}. {mend}")
-        print(f"Going on uncompiled: {cause}. {mend}")
+        give_up_the_graph(f"{cause}. {mend}", args)
         fast = fn
         return out
 
     return call
+
+
+def give_up_the_graph(why: str, args: Args) -> None:
+    if args.cudagraphs:
+        raise UserError(f"This mode needs one graph, and {why}")
+    say(f"Going on uncompiled: {why}")
 
 
 def one_graph(fn: Callable, backend: Callable) -> Callable:
@@ -480,10 +513,15 @@ def one_graph(fn: Callable, backend: Callable) -> Callable:
     # SPEED: the rest is this line, with less Python at each call. Should a new torch break it, use the line.
     # return settings(torch.compile(fn, backend=backend, fullgraph=True))
 
-    def keep(guards: Any) -> list:  # check all that fn read but torch's own insides
-        return [not re.search("__import_torch_dot_|__builtins_dict_|hooks_with_kwargs", guard.name) for guard in guards]
+    def keep(guards: Any) -> list:  # a guard checks, at each call, one thing that fn read
+        inside_torch = "__import_torch_dot_|__builtins_dict_|hooks_with_kwargs"
+        return [not re.search(inside_torch, guard.name) for guard in guards]
 
-    dynamo: Any = torch._dynamo.optimize(backend, guard_filter_fn=keep)
+    def tell(failure: Any) -> None:
+        guard = re.split(r" +#|\n", failure.reason)[0]
+        say(f"Tracing {fn.__name__} again, as this no longer holds: {guard.partition(': ')[2]}")
+
+    dynamo: Any = torch._dynamo.optimize(backend, guard_filter_fn=keep, guard_fail_fn=tell)
     set_eval_frame: Any = torch._C._dynamo.eval_frame.set_eval_frame
 
     @functools.wraps(dynamo.callback)
@@ -515,13 +553,14 @@ def refuse_host_work(traced: torch.fx.GraphModule, args: Args) -> None:
 
 def inductor(traced: torch.fx.GraphModule, inputs: list, args: Args) -> Callable:
     """The graph, as Inductor's kernels."""
-    print(f"Compiling {len(traced.graph.nodes)} ops: up to a minute for 500, or seconds once cached.")
+    say(f"Compiling {len(traced.graph.nodes)} ops: up to a minute for 500, or seconds once cached.")
 
     def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        even = all(n < 16 or n % 16 == 0 for n in weight.shape)  # transposing any other takes g++ half a minute
+        round_sizes = all(n < 16 or n % 16 == 0 for n in weight.shape)  # g++ takes half a minute to transpose others
+        large_batch = x.numel() > weight.numel()
         if args.fuse_thin and len(weight) < 8:  # SPEED: too few outputs for a matmul, so it fuses with its neighbours
             out = (x.unsqueeze(-2) * weight).sum(-1)
-        elif args.transposed and even and x.numel() > weight.numel():  # SPEED: the matmul gains more than a copy costs
+        elif args.transposed and round_sizes and large_batch:  # SPEED: the matmul gains more than a copy costs
             out = x @ weight.T.contiguous()
         else:
             out = x @ weight.T
@@ -557,8 +596,9 @@ class CudaGraph:
     graph: torch.cuda.CUDAGraph
     out: Any
 
-    def __init__(self, fn: Callable) -> None:
+    def __init__(self, fn: Callable, names: Iterable = ()) -> None:
         self.fn = fn
+        self.names = names  # of its inputs, as Dynamo found them
         self.addresses = [-1]  # of the recorded inputs; this matches no call
         self.misses = 0  # calls in a row that had to record
 
@@ -569,10 +609,13 @@ class CudaGraph:
             self.graph.replay()
             torch.autograd.graph.increment_version(tensors)  # so that whoever keeps a copy of one renews it
             return self.out
-        self.addresses = addresses
         self.misses += 1
         if self.misses > 8:
-            raise UserError("A graph gets a new tensor at every call. Make it once, and copy_() into it.")
+            inputs = zip(self.names, addresses, self.addresses)
+            moved = [source.name for source, now, before in inputs if now != before]
+            name = re.sub(r"L\['(\w+)'\]", r"\1", ", ".join(moved[:3]))  # L['self'].top is self.top
+            raise UserError(f"{name} is a new tensor at every call of a graph. Make it once, and copy_() into it.")
+        self.addresses = addresses
 
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
@@ -590,10 +633,18 @@ class CudaGraph:
 def in_a_graph(fn: Callable, args: Args) -> Callable:
     """A part of a step, in a graph of its own, unless --compile-env makes the whole step one."""
     fast = fn if args.compile_env else speed_up(fn, args)
-    slot = functools.cache(lambda i, shape, dtype: torch.empty(shape, dtype=dtype, device=args.device))
+
+    @functools.cache
+    def slot(position: int, shape: tuple, dtype: torch.dtype) -> Tensor:  # a lasting address for each argument
+        return torch.empty(shape, dtype=dtype, device=args.device)
 
     def at_fixed_addresses(*inputs: Any) -> object:  # an env gives new tensors, and a CUDA graph reads the recorded
-        return fast(*[slot(i, x.shape, x.dtype).copy_(x) if torch.is_tensor(x) else x for i, x in enumerate(inputs)])
+        slots = []
+        for i, x in enumerate(inputs):
+            if torch.is_tensor(x):
+                x = slot(i, x.shape, x.dtype).copy_(x)
+            slots.append(x)
+        return fast(*slots)
 
     return at_fixed_addresses if args.cudagraphs and not args.compile_env else fast
 
@@ -608,13 +659,21 @@ class Optimizer(nn.Module):
     """AdamW on one long vector, written out because torch.optim's step() can't join a graph."""
 
     def __init__(
-        self, params: Iterable, lr: float, betas: tuple = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 0
+        self,
+        params: Iterable,
+        lr: float,
+        betas: tuple = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
     ) -> None:
         super().__init__()
         self.params = list(dict.fromkeys(params))  # once each, though two networks may share a trunk
-        self.betas, self.eps, self.weight_decay = betas, eps, weight_decay
+        self.betas = betas
+        self.eps = eps
+        self.weight_decay = weight_decay
         self.sizes = [p.numel() for p in self.params]
-        self.m = nn.Buffer(next(iter(self.params), Tensor()).new_zeros(sum(self.sizes)))  # running mean of the gradient
+        like = self.params[0] if self.params else Tensor()  # for its device
+        self.m = nn.Buffer(like.new_zeros(sum(self.sizes)))  # running mean of the gradient
         self.v = nn.Buffer(self.m.clone())  # and of its square
         self.lr = nn.Buffer(self.m.new_tensor(lr))  # to schedule it, call lr.fill_()
         self.bias1 = nn.Buffer(0 * self.lr)  # 1 - beta1^t, after t steps
@@ -631,7 +690,8 @@ class Optimizer(nn.Module):
     @torch.no_grad()
     def step(self, max_norm: float = 0.0) -> None:
         """Follow each parameter's .grad. `max_norm` clips as clip_grad_norm_ does, but faster."""
-        g = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in self.params])
+        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.params]
+        g = torch.cat([grad.flatten() for grad in grads])
         if max_norm:
             g = g * (max_norm / (g.norm() + 1e-6)).clamp(max=1)
         beta1, beta2 = self.betas
@@ -649,6 +709,13 @@ class Optimizer(nn.Module):
         torch._foreach_sub_(params, [piece.view_as(p) for piece, p in pieces if p.requires_grad])
 
 
+def use_tf32(run: "Run") -> None:
+    """Let a GPU round the inputs of matmuls and convolutions, until the run ends. This changes results."""
+    run.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    torch.set_float32_matmul_precision("high")
+    torch.backends.cudnn.allow_tf32 = True
+
+
 def use_onednn(run: "Run") -> None:
     """SPEED: on AMD, oneDNN uses AVX-512 and torch's usual MKL doesn't. Allowing bf16 is the only way to pick it."""
     matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
@@ -663,57 +730,41 @@ def use_onednn(run: "Run") -> None:
 
 
 class Envs:
-    """Any Gymnasium vector env, as flat tensors on the device. It sums what the log needs there too."""
+    """Any Gymnasium vector env, as flat tensors on the device."""
 
     def __init__(self, env: Any, args: Args) -> None:
         self.env = env
         self.args = args
         self.close = env.close
-        self.mode = env.metadata.get("autoreset_mode")
-        self.mode = self.mode and gym.vector.AutoresetMode(self.mode).value
+        mode = env.metadata.get("autoreset_mode")
+        self.mode = mode and gym.vector.AutoresetMode(mode).value
         if self.mode == "Disabled" or env.num_envs != args.num_envs:
             raise UserError(f"The env must be {args.num_envs} envs that reset themselves. Check make_env.")
-
-        layers = [env]  # from the outermost wrapper inwards
-        while hasattr(layers[-1], "env"):
-            layers.append(layers[-1].env)
-        own = next(x for x in layers if not isinstance(x, gym.vector.VectorWrapper))  # under make_env's wrappers
-        self.stateful = next((x for x in layers if hasattr(x, "state_dict")), getattr(own, "unwrapped", own))
-        self.changes_obs = any(isinstance(x, gym.vector.VectorObservationWrapper) for x in layers)
-        singly = "wrappers" in getattr(getattr(own, "spec", None), "kwargs", ())  # make_vec's, around each env
-        singly = singly and any(own.call("has_wrapper_attr", x)[0] for x in ("obs_rms", "reward", "return_rms"))
-        if singly or any(hasattr(x, "obs_rms") for x in layers if x is not own):
-            raise UserError("Use --norm-obs for NormalizeObservation, and gym.wrappers.vector's to change rewards.")
+        wrappers, own = unwrap(env)
+        self.changes_obs = any(isinstance(x, gym.vector.VectorObservationWrapper) for x in wrappers)
         self.own_reward: Tensor | None = None
-        if own is not env:
+        if wrappers:
             own.step = functools.partial(self.keep_reward, own.step)
 
         self.observation_space = space = env.single_observation_space
-        self.action_space = box = env.single_action_space
-        self.spaces = {"observation_space": str(space), "action_space": str(box)}
+        self.action_space = env.single_action_space
+        self.spaces = {"observation_space": str(space), "action_space": str(self.action_space)}
         if isinstance(space, gym.spaces.Dict):
             actor, critic = entries(args, space)
             self.observation_space = gym.spaces.Dict([(key, space[key]) for key in actor + critic])
-        units = (box.start, 1, -(2**31), 2**31) if isinstance(box, gym.spaces.Discrete) else None
-        units = units or (*action_units(args, box), box.low, box.high)
-        self.units = [torch.tensor(np.array(x), device=args.device) for x in units]
-        self.dtype = torch.from_numpy(np.zeros(1, box.dtype)).dtype
+        self.to_env = ToEnv(self.action_space, args)
 
         zeros = functools.partial(torch.zeros, device=args.device)
         self.obs = zeros(args.num_envs, gym.spaces.flatdim(self.observation_space))  # what to act on
         self.ended = zeros(args.num_envs, dtype=torch.bool)  # whether the last step ended an episode
         self.idle = zeros(args.num_envs, dtype=torch.bool)  # whether the next step only resets, or starts from a NaN
-        self.running = zeros(3, args.num_envs)  # each episode's return, length and success
-        self.streak = zeros(args.num_envs)  # NaN steps in a row
-        self.sums = zeros(6)  # what `summary` reads
-        self.terms: dict = {}  # the sum and count of each number in info["log"]
-        self.judged = False  # whether the env tells of success
+        self.tally = Tally(args, self.ended)
+        self.row = self.tally.row
         self.account = in_a_graph(self.count_step, args)
-        self.say_once = functools.cache(print)
-        self.first_step = 0  # at which the run started or resumed
         self.twin: Envs | None = None  # other envs, for evaluation
 
     def keep_reward(self, step: Callable, action: Any) -> tuple:
+        """The step under make_env's wrappers, whose reward is the one to log."""
         self.own_result = step(action)  # kept for JAX, as in `step`
         self.own_reward = as_tensor(self.own_result[1]).clone()
         return self.own_result
@@ -729,7 +780,7 @@ class Envs:
         if "jax" in type(example).__module__:
             self.as_array = example.__array_namespace__().from_dlpack
         self.home = as_tensor(example).device
-        for x in (self.ended, self.idle, self.running):
+        for x in (self.ended, self.idle, self.tally.running):
             x.zero_()
 
     def step(self, action: Tensor) -> tuple[Tensor, ...]:
@@ -741,41 +792,26 @@ class Envs:
         result = self.env.step(action) if self.args.compile_env else unseeded(self.env.step, action)
         self.last_result = None if self.args.compile_env else result  # or JAX may reuse memory that we have yet to read
         obs, *outcome, info = result
-        self.add_terms(info.get("log", {}))
-        last_info = info | info.get("final_info", {})
-        success = last_info.get("is_success", last_info.get("success"))
-        self.judged |= success is not None
+        success = self.tally.read(info)
         obs = self.flat(self.observation_space, obs)
-        columns = [*outcome, self.own_reward, success]
-        columns = [x if x is None else as_tensor(x).to(self.args.device).flatten() for x in columns]
+        columns = [as_column(x, self.args.device) for x in (*outcome, self.own_reward, success)]
         return self.account(obs, self.final_obs(obs, info), *columns)
-
-    def to_env(self, action: Tensor) -> Tensor:
-        """A new tensor, so the env may read it late."""
-        centre, radius, low, high = self.units
-        action = action.nan_to_num()  # the log reports a divergence, which needn't crash the env
-        return (centre + radius * action).clamp(low, high).to(self.dtype)
-
-    def add_terms(self, log: dict) -> None:
-        for key, x in log.items():
-            if not key.startswith("_") and not isinstance(x, str | dict):  # _key says which envs gave key
-                with contextlib.suppress(TypeError, ValueError):  # as for an array of text
-                    x = as_tensor(x).float()
-                    term = torch.stack([x.nansum(), as_tensor(log.get(f"_{key}", ~x.isnan())).sum()])
-                    self.terms[key] = self.terms[key].add_(term) if key in self.terms else term
 
     def final_obs(self, obs: Tensor, info: dict) -> Tensor | None:
         """[N, O], with the final observation where an episode has ended. None if the env gives none."""
-        final: Any = None if self.mode == "NextStep" else info.get("final_obs", info.get("final_observation"))
-        if final is not None and self.changes_obs:
+        final: Any = info.get("final_obs", info.get("final_observation"))
+        if final is None or self.mode == "NextStep":
+            return None
+        if self.changes_obs:
             raise UserError("A vector wrapper would miss each final observation. Change observations inside the env.")
         space = self.observation_space
         if not isinstance(final, np.ndarray) or final.dtype != object:
-            return None if final is None else self.flat(space, final)
+            return self.flat(space, final)
         rows = [i for i, x in enumerate(final) if x is not None]  # Gymnasium's own envs list just those
         batch: Any = gym.vector.utils.create_empty_array(space, len(rows))
+        batch = gym.vector.utils.concatenate(space, final[rows], batch)
         obs = obs.clone()
-        obs[rows] = self.flat(space, gym.vector.utils.concatenate(space, final[rows], batch))
+        obs[rows] = self.flat(space, batch)
         return obs
 
     def count_step(self, obs: Tensor, final: Tensor | None, *columns: Any) -> tuple[Tensor, ...]:
@@ -793,13 +829,8 @@ class Envs:
         next_obs = torch.where(ends[:, None], final, obs)
         broken = played & ~(reward + next_obs.sum(1)).isfinite()
         real = ~self.idle & ~broken
-
-        # The log's sums.
-        own_reward = torch.where(played & ~broken, reward if own_reward is None else own_reward, 0)
-        self.running[:2] = self.running[:2] * ~self.ended + torch.stack([own_reward, played])
-        self.running[2] = torch.zeros_like(ends) if success is None else success.float().nan_to_num()
-        self.sums += torch.stack([*(self.running * ends), ends, truncated & ~terminated & guessed, broken]).sum(1)
-        self.streak.copy_(torch.where(played, (self.streak + 1) * broken, self.streak))
+        own_reward = reward if own_reward is None else own_reward
+        self.tally.add(own_reward, success, played, ends, broken, guessed=truncated & ~terminated & guessed)
 
         # What the next step starts from.
         self.ended.copy_(ends)
@@ -818,44 +849,129 @@ class Envs:
             x = nn.functional.one_hot(x.long() - int(space.start), int(space.n))
         return x.reshape(len(x), -1).float()
 
+
+def unwrap(env: Any) -> tuple[list, Any]:
+    """make_env's vector wrappers, and the env under them. It refuses what would lose a state or spoil the log."""
+    wrappers = []
+    while isinstance(env, gym.vector.VectorWrapper):
+        wrappers.append(env)
+        env = env.env
+
+    def single_envs_have(name: str) -> bool:
+        return any(env.call("has_wrapper_attr", name))
+
+    options = getattr(getattr(env, "spec", None), "kwargs", ())  # make_vec's, whose wrappers go around each single env
+    spoiled = "wrappers" in options and any(map(single_envs_have, ["obs_rms", "reward", "return_rms"]))
+    if spoiled or any(hasattr(wrapper, "obs_rms") for wrapper in wrappers):
+        raise UserError("Use --norm-obs for NormalizeObservation, and gym.wrappers.vector's to change rewards.")
+    if isinstance(env, gym.vector.AsyncVectorEnv) and single_envs_have("load_state_dict"):
+        raise UserError("The state of envs in subprocesses can't be saved. Drop vectorization_mode.")
+    return wrappers, env
+
+
+class ToEnv:
+    """Turns the agent's actions into a new tensor of the env's, which it may read late."""
+
+    def __init__(self, space: Any, args: Args) -> None:
+        self.dtype = torch.from_numpy(np.zeros(1, space.dtype)).dtype
+        self.discrete = isinstance(space, gym.spaces.Discrete)
+        if self.discrete:
+            self.first = int(space.start)
+        else:
+            centre, radius = action_units(args, space)
+            self.centre = torch.tensor(centre, device=args.device)
+            self.radius = torch.tensor(radius, device=args.device)
+            self.low = torch.tensor(space.low, device=args.device)
+            self.high = torch.tensor(space.high, device=args.device)
+
+    def __call__(self, action: Tensor) -> Tensor:
+        if self.discrete:
+            return (self.first + action).to(self.dtype)
+        action = self.centre + self.radius * action.nan_to_num()  # a divergence needn't crash the env
+        return action.clamp(self.low, self.high).to(self.dtype)
+
+
+class Tally:
+    """The sums behind the log. They stay on the device until a row is due."""
+
+    SUMS = ("return", "length", "success", "episodes", "guessed", "nan_rows")
+
+    def __init__(self, args: Args, ended: Tensor) -> None:
+        self.args = args
+        self.ended = ended  # [N]: whether the last step ended an episode
+        self.running = torch.zeros(3, args.num_envs, device=args.device)  # each episode's return, length and success
+        self.streak = torch.zeros(args.num_envs, device=args.device)  # NaN steps in a row
+        self.sums = torch.zeros(len(self.SUMS), device=args.device)
+        self.unlogged: Any = collections.Counter()  # the same sums on the host, until a row has had them
+        self.terms: dict = {}  # the sum and count of each number in info["log"]
+        self.judged = False  # whether the env tells of success
+        self.first_step = 0  # at which the run started or resumed
+        self.say_once = functools.cache(say)
+
+    def read(self, info: dict) -> Any:
+        """Add up the numbers in info["log"]. Returns each env's success, if it tells."""
+        log = info.get("log", {})
+        for key, x in log.items():
+            if not key.startswith("_") and not isinstance(x, str | dict):
+                with contextlib.suppress(TypeError, ValueError):  # as for an array of text
+                    x = as_tensor(x).float()
+                    given = as_tensor(log.get(f"_{key}", ~x.isnan()))  # which envs gave it
+                    term = torch.stack([x.nansum(), given.sum()])
+                    self.terms[key] = self.terms[key].add_(term) if key in self.terms else term
+        info = info | info.get("final_info", {})
+        success = info.get("is_success", info.get("success"))
+        self.judged |= success is not None
+        return success
+
+    def add(self, reward: Tensor, success: Any, played: Tensor, ends: Tensor, broken: Tensor, guessed: Tensor) -> None:
+        """One step of every env, [N] each."""
+        reward = torch.where(played & ~broken, reward, 0)
+        so_far = self.running[:2] * ~self.ended
+        self.running[:2] = so_far + torch.stack([reward, played])
+        self.running[2] = torch.zeros_like(ends) if success is None else success.float().nan_to_num()
+        total, length, succeeded = self.running * ends
+        self.sums += torch.stack([total, length, succeeded, ends, guessed, broken]).sum(1)  # as SUMS names them
+        self.streak.copy_(torch.where(played, (self.streak + 1) * broken, self.streak))
+
     def summary(self, run: "Run", step: int) -> dict[str, float]:
         """If a row of the log is due, the means since the last. Only this waits for the device."""
-        every = self.args.log_every or math.inf
-        if step < self.args.total_timesteps and step // every == run.step // every:
+        args = self.args
+        every = args.log_every or math.inf
+        if step < args.total_timesteps and step // every == run.step // every:
             return {}
         if self.streak.max() >= 10:
             raise UserError(f"By step {step}, env {self.streak.argmax()} keeps giving NaNs. Fix it, then --resume.")
-        total, length, successes, count, unknown, broken = self.sums.tolist()
-        row = {f"info/{key}": float(x[0] / x[1]) for key, x in self.terms.items() if x[1]}
+        sums = self.unlogged
+        sums.update(dict(zip(self.SUMS, self.sums.tolist())))
+        row = {}
+        for key, (total, count) in self.terms.items():
+            if count:
+                row[f"info/{key}"] = float(total / count)
         for x in (self.sums, *self.terms.values()):
             x.zero_()
-        if unknown:
+        if sums["guessed"]:
             self.say_once('The env gives no info["final_obs"], so a time limit bootstraps from the state before it.')
-        if broken:
+        if broken := sums.pop("nan_rows"):
             row["charts/nan_rows"] = broken
-        # While some env is still in its first episode, those that have ended are the short ones.
-        played = (step - self.first_step) // self.args.num_envs
-        biased = played < self.args.eval_max_steps and (self.running[1] * ~self.ended).max() >= played
-        nothing_better = step >= self.args.total_timesteps and not run.episodes
-        if count and (nothing_better or not biased):
+
+        # While some env is still in its first episode, those that have ended are the short ones. So may a few be.
+        played = (step - self.first_step) // args.num_envs
+        longest = (self.running[1] * ~self.ended).max()
+        biased = longest >= played and played < args.eval_max_steps
+        count = sums["episodes"]
+        if count >= args.num_envs / 2 and not biased:
             row["charts/episodes"] = count
-            row["charts/episodic_return"] = total / count
-            row["charts/episodic_length"] = length / count
-            row |= {"charts/success_rate": successes / count} if self.judged else {}
-            run.episodes = [row]
+            row["charts/episodic_return"] = sums["return"] / count
+            row["charts/episodic_length"] = sums["length"] / count
+            if self.judged:
+                row["charts/success_rate"] = sums["success"] / count
+            run.episodes[:] = [row]
+            sums.clear()
         return row
 
     def row(self, _info: dict) -> dict:
         """The episodes so far."""
         return {"charts/episodic_return": self.running[0].mean().item()}
-
-    def state_dict(self) -> dict:
-        """The env's own, such as the level of a curriculum."""
-        return copy.deepcopy(getattr(self.stateful, "state_dict", dict)())
-
-    def load_state_dict(self, state: dict) -> None:
-        if state:
-            self.stateful.load_state_dict(copy.deepcopy(state))
 
 
 def as_tensor(x: Any) -> Tensor:
@@ -866,6 +982,11 @@ def as_tensor(x: Any) -> Tensor:
         return torch.from_dlpack(x)
     boxed = getattr(x, "dtype", None) == "O"  # as Gymnasium batches np.bool_, with None where an env gave nothing
     return torch.from_numpy(np.array(x, float if boxed else None))
+
+
+def as_column(x: Any, device: str) -> Tensor | None:
+    """A number for each env, [N]."""
+    return None if x is None else as_tensor(x).to(device).flatten()
 
 
 def entries(args: Args, space: gym.spaces.Dict) -> tuple[list[str], list[str]]:
@@ -881,26 +1002,30 @@ def entries(args: Args, space: gym.spaces.Dict) -> tuple[list[str], list[str]]:
 
 def actor_width(args: Args, space: gym.Space) -> int:
     """How many of a flat observation's first columns the actor sees."""
-    seen = [space[key] for key in entries(args, space)[0]] if isinstance(space, gym.spaces.Dict) else [space]
-    return sum(map(gym.spaces.flatdim, seen))
+    if not isinstance(space, gym.spaces.Dict):
+        return gym.spaces.flatdim(space)
+    actor, _ = entries(args, space)
+    return sum(gym.spaces.flatdim(space[key]) for key in actor)
 
 
-def open_envs(args: Args) -> Envs:
+def open_envs(args: Args, run: "Run") -> Envs:
     """The envs that training steps, and others for any evaluation on the way."""
     if sys.platform == "linux":
         prepare_workers()
         ctypes.CDLL(None).mallopt(-4, 0)  # SPEED: a large batch's tensors come from the heap (M_MMAP_MAX),
         ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # which keeps their pages for the next (M_TRIM_THRESHOLD)
-    envs = Envs(make_env(args), args)
+    if args.tf32:
+        use_tf32(run)  # first, so that a simulator can follow it
+    envs = Envs(run.open(make_env(args)), args)
     envs.reset(seed=args.seed % 2**30)
     if isinstance(envs.observation_space, gym.spaces.Dict):
         actor, critic = entries(args, envs.observation_space)
-        print(f"The actor sees {actor}, and the critic {actor + critic}.")
+        say(f"The actor sees {actor}, and the critic {actor + critic}.")
     if args.eval_episodes and (args.eval_every or args.eval_env_kwargs):
         eager = dataclasses.replace(args, compile=False, cudagraphs=False, compile_env=False)
         eager.env_kwargs = args.env_kwargs | args.eval_env_kwargs
         try:
-            envs.twin = Envs(make_env(eager), eager)
+            envs.twin = Envs(run.open(make_env(eager)), eager)
             envs.twin.reset(seed=0)
         except Exception as error:
             raise UserError(f"Evaluation needs more envs. {error} If there can be none, use --save-every.") from error
@@ -921,37 +1046,36 @@ def prepare_workers() -> None:
 
 
 def start(run: "Run", args: Args, envs: Envs, **parts: Any) -> None:
-    """Open the run, which under --resume restores the parts and the env's own state."""
-    run.callback(lambda: run.signal and sys.exit(128 + run.signal))  # closing fails if the workers got it too
-    for made in filter(None, (envs, envs.twin)):
-        run.callback(made.close)
-    if args.tf32:
-        run.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        torch.set_float32_matmul_precision("high")
+    """Open the run, which under --resume restores the parts and the envs' own state."""
     run.start(args, envs, **parts)
     envs.reset(seed=run.seed)
-    envs.first_step = run.step
-    run.episodes = run.episodes[-1:]  # here a row is the mean of many
+    envs.tally.first_step = run.step
+    del run.episodes[:-1]  # here a row is the mean of many
 
 
-def play(agent: Agent, args: Args, training_envs: Envs) -> Iterator[dict]:
+def play(run: "Run") -> Iterator[dict]:
     """The rows of greedy episodes. Every env plays as many, since the first to end would favour short ones."""
-    envs = training_envs.twin or training_envs  # without a twin, training is over
-    state = (envs if args.eval_env_kwargs else training_envs).state_dict()
+    args = run.args
+    agent = run.agent
+    envs = run.env.twin or run.env  # without a twin, training is over
+    source = envs if args.eval_env_kwargs else run.env
+    states = copy.deepcopy([layer.state_dict() for layer in stateful(source)])
     for first in range(0, args.eval_episodes, args.num_envs):
-        envs.load_state_dict(state)  # a curriculum learns nothing from evaluation
+        load_states(envs, states)  # a curriculum learns nothing from evaluation
         envs.reset(seed=1_000_000 + first)
-        result = envs.running.clone()
+        result = envs.tally.running.clone()
         over = envs.ended.clone()
         for _ in range(args.eval_max_steps):
             envs.step(agent.greedy(agent.obs_norm(envs.obs)).detach())
-            result = torch.where(over, result, envs.running)
+            result = torch.where(over, result, envs.tally.running)
             over |= envs.ended
             if over.all():
                 break
-        for total, _, success in result.T.tolist():
-            yield {"charts/episodic_return": total} | ({"info/is_success": success} if envs.judged else {})
-    envs.load_state_dict(state)
+        totals, _, successes = result.tolist()
+        for total, success, ended in zip(totals, successes, over.tolist()):
+            row = {"charts/episodic_return": total, "cut": not ended}
+            yield row | {"info/is_success": success} if envs.tally.judged else row
+    load_states(envs, states)
 
 
 # -------- Below is the run: its folder, its log and the command line. It is the same in every script. --------
@@ -959,244 +1083,441 @@ def play(agent: Agent, args: Args, training_envs: Envs) -> Iterator[dict]:
 FILE = Path(globals().get("__file__", "notebook"))
 SOURCE = FILE.read_bytes() if FILE.is_file() else b""  # now, as the file may be edited during a run
 PER_LAUNCH = f"{TOOLS['switches']} baseline device num_threads run_dir resume".split()  # a resume doesn't recall these
-MAY_CHANGE = "total_timesteps|async_envs|init_from|track|exp_name|(log|save)_every|eval_.*|wandb_.*|modules|versions"
+MAY_CHANGE = "total_timesteps|init_from|track|exp_name|(log|save)_every|eval_.*|wandb_.*|versions"  # on a resume
 
 
 class Run(contextlib.ExitStack):
-    """The run's folder, its progress line, its evaluations, and wandb under --track."""
+    """What the training loop calls. It decides when to log, evaluate and save, and how the run ends."""
 
     step = 0  # env steps that the weights have seen
     updates = 0  # for the training loop to count
-    signal = 0  # the number of one that has asked the run to stop
-    evaluated = False  # whether a finished run has had its last evaluation
-    wandb: Any = None
+    over = False  # whether the loop has ended
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.home = Path.cwd()  # now, as an env may change it
+        self.kept: dict = {}  # numbers and tensors of yours that a resume should find again
+        self.envs = self.enter_context(contextlib.ExitStack())
+        self.stop = Stop()
+
+    def open(self, env: Any) -> Any:
+        """The env, which will be closed however the run ends."""
+        self.envs.callback(env.close)
+        return env
 
     def start(self, args: Args, *envs: Any, **parts: Any) -> None:
-        """About once a minute, on a signal and when the loop ends, it saves `parts`: anything with a state_dict()."""
-        self.args, self.env, self.agent = args, envs[0], parts["agent"]
-        self.given = parts | {f"envs{i or ''}": env for i, env in enumerate(envs) if hasattr(env, "state_dict")}
-        self.began = time.time()
-        self.episodes: list[dict] = []  # the rows of the last 100
-        self.kept: dict = {}  # numbers and tensors of yours that a resume should find again
-        self.callback(lambda: setattr(self.agent, "recent_return", self.recent_return()))
-        self.callback(lambda: self.signal and sys.exit(128 + self.signal))  # whatever else the signal has broken
-        self.refuse_mistakes()
-        label = args.exp_name or FILE.stem
-        about = {"exp_name": label, "format": 3, "versions": {x.__name__: x.__version__ for x in (torch, gym, np)}}
-        self.config = json.loads(json.dumps(vars(args) | self.env.spaces | about, default=str))
-        name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{label}__{args.seed}__{self.began}")
-        self.dir = self.agent.run_dir = Path(args.run_dir or f"runs/{name}")
-        if any(self.dir.glob("*.pt")) and not (self.dir / "metrics.jsonl").exists():
-            raise UserError(f"{self.dir} holds other weights. Choose another --run-dir.")
-        with explain(f"Can't use {self.dir}", "Is another run using it, or is the disk full?"):
-            self.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))  # which makes the folder
-            self.file = self.enter_context((self.dir / "metrics.jsonl").open("a+", buffering=1))
-        if (self.dir / "config.json").exists():
-            self.restore()
+        """Begin, or resume. The run saves `parts`, which are anything with a state_dict(), and the envs' own state."""
+        self.args = args
+        self.env = envs[0]
+        self.agent = parts["agent"]
+        refuse_mistakes(self.agent)
+        for i, layer in enumerate(stateful(*envs)):
+            parts[f"envs{i or ''}"] = layer
+        self.folder = Folder(self.home, args, self.env.spaces, parts)
+        self.agent.run_dir = self.folder.path
+        self.folder.claim(self)
+        self.log = Log(self.folder.path, self.env, self)
+        self.write = self.log.write
+        self.log_episode = self.log.add_episode
+        self.episodes = self.log.episodes
+
+        if (self.folder.path / "config.json").exists():
+            state = self.folder.restore()
+            self.step = state["global_step"]
+            self.updates, self.kept, seconds, log_size = copy.deepcopy(state["run"])  # which lets go of the file
+            self.log.rewind(self.step, seconds, log_size)
         elif args.init_from:
-            self.init_from(Path(args.init_from))
-        self.seed = seed_all(args.seed, 1 + self.step)  # for the envs
-        self.last_step, self.last_time = self.step, time.time()  # of the last progress line
-        print(f"{self.dir}: from step {self.step}")
-        if self.step < args.total_timesteps:  # a finished run stays as it is
-            self.begin_training(label, name)
-        self.push(lambda error, *_: None if error or self.evaluated else self.evaluate())
-        self.push(lambda error, *_: None if error or self.step >= args.total_timesteps else self.checkpoint())
+            self.folder.init_from(self.home / args.init_from)
 
-    def refuse_mistakes(self) -> None:
-        if torch.get_default_dtype() != torch.float32:
-            raise UserError("A module has changed torch's default dtype. Give its tensors a dtype= instead.")
-        owned = {*self.agent.modules(), *self.agent.parameters()}
-        for x in torch.utils._pytree.tree_leaves([vars(module) for module in self.agent.modules()]):
-            if isinstance(x, nn.Module | nn.Parameter) and x not in owned:
-                raise UserError("Layers in a plain list or dict are neither trained nor saved. Use nn.ModuleList.")
+        # A run that keeps dying gets other seeds at each launch, and saves sooner.
+        launches = self.folder.config["launches"]
+        self.seed = seed_all(args.seed, 1 + self.step, launches - 1)  # for the envs
+        self.interval = 30 / launches**3  # seconds between checkpoints, which double at each
+        if not self.finished():  # a finished run stays as it is
+            self.begin_training()
+        say(f"{self.folder.path}: from step {self.step}")
 
-    def begin_training(self, label: str, name: str) -> None:
+    def finished(self) -> bool:
+        return self.step >= self.args.total_timesteps
+
+    def begin_training(self) -> None:
         if self.args.onednn:
             use_onednn(self)
+        self.log.evaluated = False
         self.checkpoint()  # before config.json, so that every folder with one can be resumed
-        script = self.dir / "script.py"
-        if script.exists() and script.read_bytes() != SOURCE:
-            script.replace(self.dir / f"script-until-{self.step}.py")
-        with whole(script) as file:
-            file.write(SOURCE)
+        self.folder.write_script(self.step)
         if self.args.track:
-            self.track(label, name)
-        self.config["modules"] = checksums() | self.config.get("modules", {})  # an edit stays on record
-        self.config["gpu"] = torch.cuda.get_device_name() if "cuda" in self.args.device else None
-        with whole(self.dir / "config.json") as file:
-            file.write(json.dumps(self.config, indent=1).encode())
-        for number in signal.valid_signals() & {1, 2, 15}:  # SIGHUP, SIGINT and SIGTERM
-            with contextlib.suppress(ValueError):  # only the main thread may handle one
-                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    self.callback(signal.signal, number, signal.signal(number, self.stop))  # until the run ends
-
-    def stop(self, number: int, _frame: object) -> None:
-        """A signal lets the step finish and be saved. A Ctrl-C that comes 2 s later waits only for a save."""
-        if self.signal and number == signal.SIGINT and self.next_checkpoint and time.time() > self.signalled_at + 2:
-            raise KeyboardInterrupt
-        self.signal = number
-        self.signalled_at: float = time.time()
-
-    def track(self, label: str, name: str) -> None:
-        """Join the caller's wandb run, or start one in a group with this setting's other seeds."""
-        import wandb
-
-        self.wandb = wandb.run
-        if not self.wandb:
-            setting = zlib.crc32(repr(self.config | {"seed": 0, "run_dir": "", "resume": False}).encode() + SOURCE)
-            project = self.args.wandb_project_name or os.getenv("WANDB_PROJECT", "briskrl")
-            group = os.getenv("WANDB_RUN_GROUP", f"{self.args.env_id}__{label}__{setting:x}")
-            project, group, name = self.config.get("wandb_run", (project, group, os.getenv("WANDB_NAME", name)))
-            where = {"project": project, "entity": self.args.wandb_entity, "group": group, "name": name}
-            with explain("wandb can't start", "Run wandb login, or set WANDB_MODE=offline."):
-                self.wandb = wandb.init(**where, id=self.config.get("wandb_id"), resume="allow", dir=self.dir)
-            self.push(lambda _, error, __: self.wandb.finish(int(error is not None)))
-        self.config.update(wandb_id=self.wandb.id, wandb_run=[self.wandb.project, self.wandb.group, self.wandb.name])
-        self.wandb.config.update(self.config, allow_val_change=True)
-        self.wandb.define_metric("*", step_metric="global_step")  # wandb's own step can't go back after a resume
-        self.wandb.save(self.dir / "script.py", self.dir, glob=False)
-
-    def write(self, step: int, row: dict) -> None:
-        """Add one row to metrics.jsonl. A tensor becomes a number, or a list."""
-        row = {"global_step": step, "charts/wall_time": time.time() - self.began} | row
-        line = json.dumps(row, default=lambda x: x.squeeze().tolist())
-        with explain("Can't write the log", "Free some disk space, and --resume."):
-            print(line, file=self.file)
-        if self.wandb:
-            self.wandb.log(json.loads(line))
-
-    def log_episode(self, step: int, row: dict | None) -> None:
-        if row:
-            self.episodes = [*self.episodes[-99:], row]
-            self.write(step, row | success_rate(self.episodes, "charts"))
-
-    def recent_return(self) -> float:
-        """The mean of the last 20 episodes. An env may never end one, so until then it is the return so far."""
-        return np.mean([row["charts/episodic_return"] for row in self.episodes[-20:] or [self.env.row({})]])
+            self.log.track(self.folder, self)
+        self.folder.write_config()
+        self.stop.listen(self)
 
     def record(self, step: int, stats: dict) -> None:
         """Do whatever is due, now that the weights have seen `step` env steps. Only here is the state whole."""
         args = self.args
         taken = step - self.step
         self.step = step
-        last = step >= args.total_timesteps
-        if last or (args.log_every and step % args.log_every < taken and not self.signal):  # Ctrl-C ends `| tee` too
-            self.report(stats)
+        last = self.finished()
+        if last or (args.log_every and step % args.log_every < taken):
+            refuse_bad_gradients(self.agent, args, stats, step)
+            self.log.progress(step, stats, args.total_timesteps)
         if args.eval_every and step % args.eval_every < taken and not last:
             self.evaluate()
         if args.save_every and step % args.save_every < taken:
             self.save(f"snapshots/{step}.pt")
-        if last or time.time() > self.next_checkpoint or self.signal:  # last, so that none can come in between
+        if last or time.time() > self.next_checkpoint or self.stop.signal:
             self.checkpoint()
-        if self.signal:
-            sys.exit(128 + self.signal)
-
-    def report(self, stats: dict) -> None:
-        if not all(torch.as_tensor(x).isfinite().all() for name, x in stats.items() if "loss" in name):
-            raise UserError(f"The loss is NaN or infinite by step {self.step}. Lower the learning rate.")
-        hooked = any(p._backward_hooks or p._post_accumulate_grad_hooks for p in self.agent.parameters())
-        if hooked and (self.args.compile or self.args.cudagraphs):
-            raise UserError("A graph skips a gradient hook. Edit .grad between backward() and step().")
-        sps = (self.step - self.last_step) / (time.time() - self.last_time)
-        self.last_step, self.last_time = self.step, time.time()
-        so_far = {} if self.episodes else {"charts/return_so_far": self.recent_return()}
-        self.write(self.step, stats | so_far | {"charts/SPS": sps})
-        left = max(self.args.total_timesteps - self.step, 0) / sps
-        recent = f"return {self.recent_return():.5g}" + " so far" * len(so_far)
-        print(f"step {self.step}  {sps:.0f} steps/s  {recent}  {left:.0f} s left", flush=True)
+            self.stop.obey()
 
     def evaluate(self) -> None:
-        """Greedy episodes, which leave the agent and the generators as they were."""
-        if not self.args.eval_episodes:
-            return
-        kind = "cuda" if torch.cuda.is_initialized() else torch.device(self.args.device).type  # an env may use a GPU
-        gpus = [] if kind == "cpu" else range(torch.get_device_module(kind).device_count())
-        with torch.random.fork_rng(gpus, device_type=kind), contextlib.ExitStack() as stack:
-            stack.callback(random.setstate, random.getstate())
-            stack.callback(np.random.set_state, np.random.get_state())
-            for module in reversed(list(self.agent.modules())):  # so that parents go back first
-                stack.callback(module.train, module.training)
-            seed_all(0)
-            rows = list(play(self.agent.eval(), self.args, self.env))
+        if self.args.eval_episodes:
+            with evaluating(self.agent, self.args.device):
+                rows = list(play(self))
+            self.log.evaluation(self.step, rows, self.args.eval_episodes)
+
+    def save(self, name: str) -> None:
+        seconds = time.time() - self.log.began
+        counters = (self.updates, self.kept, seconds, self.log.file.tell())
+        self.folder.save(name, self.step, counters)
+
+    def checkpoint(self) -> None:
+        began = time.time()
+        self.stop.saving = True
+        self.save("weights.pt")
+        self.save("checkpoint.pt")
+        self.stop.saving = False
+        usual = np.clip(50 * (time.time() - began), 60, 600)  # a minute, or more for a large replay
+        self.interval = min(2 * self.interval, usual)
+        self.next_checkpoint = time.time() + self.interval
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
+        self.over = True
+        try:
+            if not error:  # an error saves nothing, as it may have come in the middle of a step
+                if not self.finished():  # the loop ended in a `break`
+                    self.checkpoint()
+                if not self.log.evaluated:
+                    self.evaluate()
+                self.agent.recent_return = self.log.recent_return()
+        finally:
+            try:
+                super().__exit__(kind, error, trace)  # closes the log, the folder and the envs
+            finally:
+                self.stop.obey()  # whatever else the signal has broken
+
+
+class Log:
+    """metrics.jsonl, the recent episodes, the progress line, and wandb under --track."""
+
+    wandb: Any = None
+    evaluated = False  # whether it ends in an evaluation of the saved weights
+
+    def __init__(self, folder: Path, env: Any, run: Run) -> None:
+        self.path = folder / "metrics.jsonl"
+        self.file = run.enter_context(self.path.open("a+", buffering=1))
+        self.env = env
+        self.episodes: list[dict] = []  # the rows of the last 100
+        self.began = self.last_time = time.time()
+        self.last_step = 0  # of the last progress line
+
+    def rewind(self, step: int, seconds: float, size: int) -> None:
+        """Go back to a checkpoint. Later rows will be redone, so set them aside, unless they are its evaluation."""
+        self.began -= seconds
+        self.last_step = step
+        self.file.seek(size)
+        late = self.file.read()
+        evaluation = rf'"global_step": {step},.*"eval/return_mean".*\n\Z'
+        if late and not re.search(evaluation, late):
+            self.path.with_stem(f"metrics-dropped-{time.time_ns()}").write_text(late)
+            self.file.truncate(self.file.seek(size))
+        text = self.path.read_text()
+        self.evaluated = bool(re.search(evaluation, text))
+        self.episodes += map(json.loads, re.findall(r'(?m)^.*"charts/episodic_return".*', text)[-100:])
+
+    def track(self, folder: "Folder", run: Run) -> None:
+        """Join the caller's wandb run, or start one in a group with this setting's other seeds."""
+        import wandb
+
+        config = folder.config
+        self.wandb = wandb.run
+        if not self.wandb:
+            setting = repr(config | {"seed": 0, "run_dir": "", "resume": False})
+            group = f"{config['env_id']}__{config['exp_name']}__{zlib.crc32(setting.encode() + SOURCE):x}"
+            place: dict = {
+                "project": config["wandb_project_name"] or os.getenv("WANDB_PROJECT", "briskrl"),
+                "group": os.getenv("WANDB_RUN_GROUP", group),
+                "name": os.getenv("WANDB_NAME", folder.name),
+            }
+            place.update(zip(place, config.get("wandb_run", ())))  # a resumed run stays where it is
+            place.update(entity=config["wandb_entity"], id=config.get("wandb_id"))
+            with explain("wandb can't start", "Run wandb login, or set WANDB_MODE=offline."):
+                self.wandb = wandb.init(**place, resume="allow", dir=folder.path)
+            run.callback(lambda: self.wandb.finish(exit_code=1 if sys.exception() else 0))
+        config["wandb_id"] = self.wandb.id
+        config["wandb_run"] = [self.wandb.project, self.wandb.group, self.wandb.name]
+        self.wandb.config.update(config, allow_val_change=True)
+        self.wandb.define_metric("*", step_metric="global_step")  # wandb's own step can't go back after a resume
+        self.wandb.save(folder.path / "script.py", folder.path, glob=False)
+
+    def write(self, step: int, row: dict) -> None:
+        """Add one row. A tensor becomes a number or a list, and wandb's own types, such as images, reach wandb."""
+        row = {"global_step": step, "charts/wall_time": time.time() - self.began} | row
+        for name, value in row.items():
+            if hasattr(value, "tolist"):
+                row[name] = value.squeeze().tolist()
+        with explain("Can't write the log", "Free some disk space, and --resume."):
+            print(json.dumps(row, default=str), file=self.file)
+        if self.wandb:
+            self.wandb.log(row)
+
+    def add_episode(self, step: int, row: dict | None) -> None:
+        if row:
+            self.episodes.append(row)
+            del self.episodes[:-100]
+            self.write(step, row | success_rate(self.episodes, "charts"))
+
+    def recent_return(self) -> float:
+        """The mean of the last 20 episodes. An env may never end one, so until then it is the return so far."""
+        rows = self.episodes[-20:] or [self.env.row({})]
+        return np.mean([row["charts/episodic_return"] for row in rows])
+
+    def progress(self, step: int, stats: dict, total: int) -> None:
+        speed = (step - self.last_step) / (time.time() - self.last_time)
+        self.last_step = step
+        self.last_time = time.time()
+        row = stats | {"charts/SPS": speed}
+        recent = f"return {self.recent_return():.5g}"
+        if not self.episodes:
+            row["charts/return_so_far"] = self.recent_return()
+            recent += " so far"
+        self.write(step, row)
+        say(f"step {step}  {speed:.0f} steps/s  {recent}  {max(total - step, 0) / speed:.0f} s left")
+
+    def evaluation(self, step: int, rows: list[dict], listed: int) -> None:
+        """A row for each of the first `listed` episodes, and one of the means of all."""
         returns = [row["charts/episodic_return"] for row in rows]
-        for value in returns[: self.args.eval_episodes]:
-            self.write(self.step, {"eval/episodic_return": value})
-        summary = {"eval/return_mean": np.mean(returns), "eval/return_std": np.std(returns)}
-        for key in {key for row in rows for key in row if key.startswith("info/")}:
-            summary[f"eval/{key}"] = np.mean([row[key] for row in rows if key in row])
-        self.write(self.step, summary | success_rate(rows, "eval"))
-        print(f"step {self.step}: greedy return {np.mean(returns):.5g}")
+        for value in returns[:listed]:
+            self.write(step, {"eval/episodic_return": value})
+        cut = sum(row["cut"] for row in rows)
+        summary = {"eval/return_mean": np.mean(returns), "eval/return_std": np.std(returns), "eval/cut": cut}
+        for key in set().union(*rows):
+            if key.startswith("info/"):
+                summary[f"eval/{key}"] = np.mean([row[key] for row in rows if key in row])
+        self.write(step, summary | success_rate(rows, "eval"))
+        note = f", with {cut} of {len(rows)} episodes cut at --eval-max-steps" if cut else ""
+        say(f"step {step}: greedy return {np.mean(returns):.5g}{note}")
+
+
+class Folder:
+    """Where a run is kept: its config.json, its script.py and its state."""
+
+    def __init__(self, home: Path, args: Args, spaces: dict, parts: dict) -> None:
+        self.args = args
+        self.given = parts
+        self.agent = parts["agent"]
+        label = args.exp_name or FILE.stem
+        self.name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{label}__{args.seed}__{time.time()}")
+        self.path = home / (args.run_dir or f"runs/{self.name}")
+        config = dataclasses.asdict(args) | spaces | {"exp_name": label, "format": 3}
+        config["versions"] = {library.__name__: library.__version__ for library in (torch, gym, np)}
+        self.config = as_json(config)
+        self.config["launches"] = 1
+
+    def claim(self, run: Run) -> None:
+        """Lock the folder, unless another program's files are there."""
+        files = {path.name for path in self.path.glob("*")}
+        if files & {"weights.pt", "checkpoint.pt", "metrics.jsonl"} and not files & {"config.json", ".briskrl"}:
+            raise UserError(f"{self.path} holds other weights or logs. Choose another --run-dir.")
+        with explain(f"Can't use {self.path}", "Is another run using it, or is the disk full?"):
+            run.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))  # which makes the folder
+            if "config.json" not in files:
+                (self.path / ".briskrl").touch()  # ours, even if the run dies before it has a config
+
+    def write_script(self, step: int) -> None:
+        script = self.path / "script.py"
+        if script.exists() and script.read_bytes() != SOURCE:
+            script.replace(self.path / f"script-until-{step}.py")
+        with whole(script) as file:
+            file.write(SOURCE)
+
+    def write_config(self) -> None:
+        config = self.config
+        config["modules"] = checksums() | config.get("modules", {})  # an edit stays on record
+        config["patched"] = patched()
+        config["gpu"] = torch.cuda.get_device_name() if "cuda" in self.args.device else None
+        with whole(self.path / "config.json") as file:
+            file.write(json.dumps(config, indent=1).encode())
 
     def parts(self) -> dict:
         """The agent's own state_dict() leaves out what is no nn.Module, such as torch.optim's optimizers."""
-        return self.given | {name: x for name, x in vars(self.agent).items() if hasattr(x, "state_dict")}
+        attributes = vars(self.agent).items()
+        return self.given | {name: x for name, x in attributes if hasattr(x, "state_dict")}
 
-    def save(self, name: str, without: str = "replay") -> None:
+    def save(self, name: str, step: int, counters: tuple) -> None:
         if not all(x.isfinite().all() for x in self.agent.parameters()):
-            raise UserError(f"The weights are NaN by step {self.step}. Lower the learning rate.")
-        state = {key: part.state_dict() for key, part in self.parts().items() if key != without}
-        state["global_step"] = self.step
-        state["run"] = self.updates, self.kept, time.time() - self.began, self.file.tell()
-        with whole(self.dir / name) as file:
+            raise UserError(f"The weights are NaN by step {step}. Lower the learning rate.")
+        state: dict = {"global_step": step, "run": counters}
+        state["layer_types"] = " ".join(type(layer).__name__ for layer in self.agent.modules())  # loading checks them
+        for key, part in self.parts().items():
+            if key != "replay" or name == "checkpoint.pt":
+                state[key] = part.state_dict()
+        with whole(self.path / name) as file:
             torch.save(state, file)
             file.flush()
             if kinds := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
                 raise UserError(f"{name} wouldn't load, as it holds {kinds}. Keep only tensors and Python's types.")
 
-    def checkpoint(self) -> None:
-        began = time.time()
-        self.next_checkpoint = 0.0  # which tells `stop` that one is being written
-        self.save("weights.pt")
-        self.save("checkpoint.pt", without="")
-        self.next_checkpoint = time.time() + np.clip(50 * (time.time() - began), 60, 600)  # later, for a large replay
-
-    def restore(self) -> None:
+    def restore(self) -> dict:
+        """Load every part from the checkpoint, which is returned."""
         if not self.args.resume:
-            raise UserError(f"{self.dir} already holds a run. Add --resume, or choose another --run-dir.")
-        saved = read_config(self.dir)
-        path = self.dir / "checkpoint.pt"
+            raise UserError(f"{self.path} already holds a run. Add --resume, or choose another --run-dir.")
+        saved = read_config(self.path)
+        path = self.path / "checkpoint.pt"
         if saved.get("format") != 3 or not path.exists():
             mend = "Use its script.py" if path.exists() else "It has no checkpoint, so only --init-from applies"
-            raise UserError(f"This script can't resume {self.dir}. {mend}. `briskrl convert` updates an old run.")
-        for name, value in saved.items():
-            if value != self.config.get(name, value) and name not in PER_LAUNCH and not re.fullmatch(MAY_CHANGE, name):
-                raise UserError(f"This run has {name} = {value}. Keep that, or start anew with --init-from.")
-        for name in {name for name, x in checksums().items() if saved.get("modules", {}).get(name, x) != x}:
-            print(f"{sys.modules[name].__file__} has changed since this run began, and the run now mixes both.")
+            raise UserError(f"This script can't resume {self.path}. {mend}. `briskrl convert` updates an old run.")
+        self.refuse_changes(saved)
         self.config = saved | self.config
+        self.config["launches"] += saved.get("launches", 1)
+        self.config["init_from"] = saved.get("init_from")  # only a new run takes it
+
+        def place(storage: Any, device: str) -> Any:  # what was on a GPU goes to our device
+            device = device if device == "cpu" else self.args.device
+            return torch.serialization.default_restore_location(storage, device)
+
         with explain(f"Can't restore {path}", "Use the folder's script.py, or --init-from."):
             assert not zipfile.ZipFile(path).testzip(), "it is damaged"  # which torch.load wouldn't notice
-            move = torch.serialization.default_restore_location  # what was on a GPU goes to our device
-            state = torch.load(path, lambda x, at: move(x, "cpu" if at == "cpu" else self.args.device), mmap=True)
+            state = torch.load(path, place, mmap=True)
             for name, part in self.parts().items():
-                if name in state or not name.startswith("envs"):  # an env may have gained its state_dict() since
+                if state.get(name) or not name.startswith("envs"):  # an env may have gained its state since
                     part.load_state_dict(state[name])
-        self.step = state["global_step"]
-        self.updates, self.kept, seconds, logged = copy.deepcopy(state["run"])  # which lets go of the file
-        self.began -= seconds
-        self.file.seek(logged)
-        late = self.file.read()  # rows from after the checkpoint
-        if late and (self.step < saved["total_timesteps"] or "eval/return_mean" not in late):  # they will be redone
-            (self.dir / f"metrics-dropped-{time.time_ns()}.jsonl").write_text(late)
-            self.file.truncate(self.file.seek(logged))
-        log = Path(self.file.name).read_text().splitlines()
-        self.episodes = [json.loads(line) for line in log if '"charts/episodic_return"' in line][-100:]
-        self.evaluated = self.step >= self.args.total_timesteps and "eval/return_mean" in str(log[-1:])
+        return state
 
-    def init_from(self, folder: Path) -> None:
-        """Take a run's weights and normalisers, and none of its optimizers."""
-        saved = read_config(folder)
-        for name in saved.keys() & {"observation_space", "norm_obs", "rescale_actions", "actor_obs", "critic_obs"}:
-            theirs, ours = (re.sub(r"Box\([^(]*", "", str(x[name])) for x in (saved, saved | self.config))  # no bounds
-            if theirs != ours:
-                raise UserError(f"The weights in {folder} need {name} = {saved[name]}. Keep that.")
-        with explain(f"Can't start from {folder}", "Give a run of the same networks, or `briskrl convert` it."):
-            state = torch.load(folder / "weights.pt", "cpu")
+    def refuse_changes(self, saved: dict) -> None:
+        for name, now in self.config.items():
+            default = getattr(Args, name, now)  # for a flag that is newer than the run
+            before = saved.get(name, as_json(default))
+            if before != now and name not in PER_LAUNCH and not re.fullmatch(f"launches|{MAY_CHANGE}", name):
+                raise UserError(f"This run has {name} = {before}. Keep that, or start anew with --init-from.")
+        for name, now in checksums().items():
+            if saved.get("modules", {}).get(name, now) != now:
+                say(f"{sys.modules[name].__file__} has changed since this run began, and the run now mixes both.")
+
+    def init_from(self, other: Path) -> None:
+        """Take another run's weights and normalisers, and none of its optimizers."""
+        saved = read_config(other)
+        for name in ("observation_space", "norm_obs", "rescale_actions", "actor_obs", "critic_obs"):
+            in_both = name in saved and name in self.config
+            if in_both and without_bounds(saved[name]) != without_bounds(self.config[name]):
+                raise UserError(f"The weights in {other} need {name} = {saved[name]}. Keep that.")
+        with explain(f"Can't start from {other}", "Give a run of the same networks, or `briskrl convert` it."):
+            state = torch.load(other / "weights.pt", "cpu")
             fresh = {name: x for name, x in self.agent.state_dict().items() if "optimizer." in name}
             self.agent.load_state_dict(state["agent"] | fresh)
             for name in self.parts().keys() & {"obs_norm", "return_norm"}:
                 self.parts()[name].load_state_dict(state[name])
+
+
+class Stop:
+    """Turns a signal into a request, so that the step can finish and be saved."""
+
+    signal = 0  # the number of the first that came
+    saving = False
+
+    def listen(self, run: Run) -> None:
+        self.process = os.getpid()
+        for number in signal.valid_signals() & {1, 2, 15}:  # SIGHUP, SIGINT and SIGTERM
+            with contextlib.suppress(ValueError):  # only the main thread may handle one
+                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                    previous = signal.signal(number, self.handle)
+                    run.callback(signal.signal, number, previous)
+
+    def handle(self, number: int, _frame: object) -> None:
+        ctrl_c = number == signal.SIGINT
+        if os.getpid() != self.process:  # a helper that an env has forked, which the step may need after a Ctrl-C
+            if not ctrl_c:
+                os._exit(128 + number)
+        elif not self.signal:
+            self.signal = number
+            self.give_up_at = time.time() + 2
+        elif ctrl_c and time.time() > self.give_up_at and not self.saving:  # the step is stuck
+            raise KeyboardInterrupt
+
+    def obey(self) -> None:
+        if self.signal:
+            sys.exit(128 + self.signal)
+
+
+def say(text: str) -> None:
+    """Print a line. Once nobody reads them, as after `| head`, the run saves and ends."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        sys.stdout = None  # or Python would try again as it exits
+        signal.raise_signal(signal.SIGTERM)
+
+
+def refuse_mistakes(agent: Agent) -> None:
+    if torch.get_default_dtype() != torch.float32:
+        raise UserError("A module has changed torch's default dtype. Give its tensors a dtype= instead.")
+    owned = {*agent.modules(), *agent.parameters()}
+    attributes = [vars(module) for module in agent.modules()]
+    for x in torch.utils._pytree.tree_leaves(attributes):
+        if isinstance(x, nn.Module | nn.Parameter) and x not in owned:
+            raise UserError("Layers in a plain list or dict are neither trained nor saved. Use nn.ModuleList.")
+
+
+def refuse_bad_gradients(agent: Agent, args: Args, stats: dict, step: int) -> None:
+    for name, value in stats.items():
+        if "loss" in name and not torch.as_tensor(value).isfinite().all():
+            raise UserError(f"The loss is NaN or infinite by step {step}. Lower the learning rate.")
+    hooked = any(p._backward_hooks or p._post_accumulate_grad_hooks for p in agent.parameters())
+    if hooked and (args.compile or args.cudagraphs):
+        raise UserError("A graph skips a gradient hook. Edit .grad between backward() and step().")
+
+
+@contextlib.contextmanager
+def evaluating(agent: Agent, device: str) -> Iterator:
+    """The agent in eval mode, on fixed seeds. Afterwards its modes and all generators are as they were."""
+    kind = "cuda" if torch.cuda.is_initialized() else torch.device(device).type  # an env may use a GPU
+    gpus = [] if kind == "cpu" else range(torch.get_device_module(kind).device_count())
+    modes = {module: module.training for module in agent.modules()}
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    with torch.random.fork_rng(gpus, device_type=kind):
+        seed_all(0)
+        agent.eval()
+        yield
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+    for module, training in modes.items():
+        module.train(training)
+
+
+def stateful(*envs: Any) -> list:
+    """Each layer of these envs that has a state to keep, such as a curriculum's level. The outermost come first."""
+    under: list = []
+    for env in envs:
+        inner = getattr(env, "env", getattr(env, "unwrapped", env))
+        under += getattr(env, "envs", []) if inner is env else [inner]
+    layers = [env for env in envs if hasattr(env, "load_state_dict")]
+    scales = [RewardScale(env.return_rms) for env in envs if hasattr(env, "return_rms")]
+    return layers + (stateful(*under) if under else []) + scales
+
+
+def load_states(env: Any, states: list[dict]) -> None:
+    for layer, state in zip(stateful(env), states):
+        layer.load_state_dict(copy.deepcopy(state))
+
+
+class RewardScale:
+    """The statistics of Gymnasium's NormalizeReward, which has no state_dict()."""
+
+    def __init__(self, statistics: Any) -> None:
+        self.values = vars(statistics)
+        self.load_state_dict = self.values.update
+
+    def state_dict(self) -> dict:
+        return {name: float(x) for name, x in self.values.items()}
 
 
 def success_rate(rows: list[dict], prefix: str) -> dict:
@@ -1205,11 +1526,39 @@ def success_rate(rows: list[dict], prefix: str) -> dict:
     return {f"{prefix}/success_rate": sum(said) / len(rows)} if said else {}
 
 
+def without_bounds(space: object) -> str:
+    """Box(-1.0, 1.0, (3,), float32) as (3,), float32). Weights fit whatever an observation's bounds are."""
+    return re.sub(r"Box\([^(]*", "", str(space))
+
+
 def checksums() -> dict:
     """Of each imported module that isn't installed, so that opening the run can notice an edit."""
-    files = {name: Path(str(getattr(module, "__file__", ""))) for name, module in sys.modules.copy().items()}
-    own = {name: file for name, file in files.items() if not re.search(r"-packages|/python3\.|^__", f"{name} {file}")}
-    return {name: zlib.crc32(file.read_bytes()) for name, file in own.items() if file.is_file()}
+    found = {}
+    for name, module in sys.modules.copy().items():
+        file = Path(str(getattr(module, "__file__", "")))
+        if not re.search(r"-packages|/python3\.|^__", f"{name} {file}") and file.is_file():
+            found[name] = zlib.crc32(file.read_bytes())
+    return found
+
+
+def definitions() -> dict:
+    """All that this file defines, with its classes' methods."""
+    found = globals().copy()
+    for name, owner in globals().items():
+        if isinstance(owner, type) and owner.__module__ == __name__:
+            found |= {f"{name}.{key}": x for key, x in vars(owner).items()}
+    return found
+
+
+def patched() -> list[str]:
+    """What a notebook or a program has replaced. script.py lacks such an edit, so loading must know of it."""
+    now = definitions()
+    return [name for name, original in AS_WRITTEN.items() if now.get(name) is not original]
+
+
+def as_json(value: object) -> Any:
+    """As it would come back from config.json."""
+    return json.loads(json.dumps(value, default=str))
 
 
 def read_config(folder: Path) -> dict:
@@ -1221,14 +1570,16 @@ def read_config(folder: Path) -> dict:
 def whole(path: Path) -> Iterator:
     """A file to write, which appears whole or not at all."""
     partial = path.with_suffix(".partial")
-    with explain(f"Can't write {path}", "Free some disk space, and --resume."), contextlib.ExitStack() as stack:
-        stack.callback(partial.unlink, missing_ok=True)
+    with explain(f"Can't write {path}", "Free some disk space, and --resume."):
         path.parent.mkdir(exist_ok=True)
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file)
-        partial.replace(path)
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def set_up(args: Args) -> None:
@@ -1242,14 +1593,15 @@ def set_up(args: Args) -> None:
     if args.compile or args.cudagraphs:
         gc.set_threshold(200_000)  # tracing makes millions of objects, and few are garbage
         torch.compiler.reset()  # earlier runs in this process would count as recompiles
+        # torch 2.13 and 2.14 trace an empty .grad as Dynamo's only None, which then turns into a gradient. Copy it.
         tensor: Any = torch._dynamo.variables.TensorVariable
         read_grad: Any = getattr(tensor, "method_attr_grad", None)
-        if "TensorVariable" in str(read_grad):  # torch's own, in 2.13 and 2.14: it gives out Dynamo's only None,
-            tensor.method_attr_grad = lambda *inputs: copy.copy(read_grad(*inputs))  # which then turns into a .grad
+        if "TensorVariable" in str(read_grad):  # it is still torch's own
+            tensor.method_attr_grad = lambda *inputs: copy.copy(read_grad(*inputs))
     torch.set_num_threads(args.num_threads)
     torch.backends.cudnn.allow_tf32 = False  # float32 convolutions, like the matmuls
-    np.empty(30_000_000, np.uint8)  # once glibc has freed a block this big, it keeps smaller ones for reuse
-    sys.path.append("")  # --env-id may name a module in the current folder
+    np.empty(30_000_000, np.uint8)  # SPEED: once glibc has freed a block this big, it keeps smaller ones for reuse
+    sys.path.append(os.getcwd())  # --env-id may name a module in the current folder
     seed_all(args.seed)
 
 
@@ -1291,9 +1643,12 @@ def explain(problem: str, mend: str) -> Iterator:
 def settle(args: Args, **defaults: bool) -> None:
     """Fill in the speed switches that weren't named, and check the flags that every script has."""
     cpu = torch.cpu.get_capabilities()
-    amd = args.device == "cpu" and "AMD" in str(cpu) and bool(cpu.get("avx512_bf16"))
-    defaults["onednn"] = amd and defaults.get("onednn", max(args.hidden_sizes, default=0) >= 256)  # small layers lose
-    defaults.update(cudagraphs=args.compile and "cuda" in args.device, fuse_thin=True, transposed=args.device == "cpu")
+    on_cpu = args.device == "cpu"
+    wide = max(args.hidden_sizes, default=0) >= 256  # small layers lose under oneDNN
+    amd = on_cpu and "AMD" in str(cpu) and bool(cpu.get("avx512_bf16"))
+    defaults["onednn"] = amd and defaults.get("onednn", wide)
+    defaults["cudagraphs"] = args.compile and "cuda" in args.device
+    defaults.update(fuse_thin=True, transposed=on_cpu)
     for name, on in defaults.items():
         if getattr(args, name) is None:
             setattr(args, name, on and not args.baseline)
@@ -1302,7 +1657,7 @@ def settle(args: Args, **defaults: bool) -> None:
     require(args, 1, 16_384, "hidden_sizes num_threads")
     if args.resume and not args.run_dir:
         raise UserError("--resume needs the run's folder. Add --run-dir.")
-    if repr(json.loads(json.dumps(args.env_kwargs, default=str))) != repr(args.env_kwargs):
+    if repr(as_json(args.env_kwargs)) != repr(args.env_kwargs):
         raise UserError("env_kwargs is saved as JSON, so give only Python's numbers, text, lists and dicts.")
 
 
@@ -1314,25 +1669,57 @@ def require(args: Args, low: float, high: float, names: str) -> None:
                 raise UserError(f"--{name.replace('_', '-')} is {value}. Choose a value from {low} to {high:.10g}.")
 
 
-def parse_args(argv: list[str], recall: bool = True) -> Args:
+def parse_args(argv: list[str]) -> Args:
     """tyro's parser, taught 1e6, JSON, and what wandb's sweeps write. A resumed run's flags are the defaults."""
-    readers: dict = {int: lambda word: int(f"{float(word):.17g}"), dict: json.loads}  # 1e6 is whole, and 1.5 isn't
+    readers: dict = {dict: json.loads}
+    readers[int] = lambda word: int(f"{float(word):.17g}")  # 1e6 is whole, and 1.5 isn't
     registry = tyro.constructors.ConstructorRegistry()
 
     @registry.primitive_rule
     def rule(info: Any) -> Any:
         if read := readers.get(info.type):
-            spec = tyro.constructors.PrimitiveConstructorSpec
-            return spec(1, info.type.__name__.upper(), lambda words: read(*words), lambda _: True, lambda x: [str(x)])
+            return tyro.constructors.PrimitiveConstructorSpec(
+                nargs=1,
+                metavar=info.type.__name__.upper(),
+                instance_from_str=lambda words: read(*words),
+                is_instance=lambda _: True,
+                str_from_instance=lambda value: [str(value)],
+            )
 
     words = [new for word in argv for new in respell(word)]
-    args = tyro.cli(Args, args=words, description=__doc__, config=[tyro.conf.DisallowNone], registry=registry)
-    if not recall or not args.resume or not Path(f"{args.run_dir}/config.json").exists():
-        return args
+    options: dict = {"args": words, "description": __doc__, "registry": registry, "config": [tyro.conf.DisallowNone]}
+    args = tyro.cli(Args, **options)
+    if args.resume and Path(f"{args.run_dir}/config.json").exists():
+        return tyro.cli(Args, default=recalled(args), **options)
+    return args
+
+
+def recalled(args: Args) -> Args:
+    """Each flag's default, which is the saved run's value unless the command line has changed it."""
     saved = read_config(Path(f"{args.run_dir}"))
-    names = [name for name, x in vars(args).items() if name not in PER_LAUNCH and saved.get(name) not in (None, str(x))]
-    kept = [f"--{name}={json.dumps(saved[name]) if type(saved[name]) is dict else saved[name]}" for name in names]
-    return parse_args(kept + argv, recall=False)
+    defaults = copy.copy(args)
+    for field in dataclasses.fields(args):
+        value = field.default_factory() if callable(field.default_factory) else field.default
+        name = field.name
+        untouched = getattr(args, name) == value and name not in PER_LAUNCH
+        if untouched and name in saved and saved[name] != as_json(value):
+            value = as_declared(saved[name], field.type)
+        setattr(defaults, name, value)
+    return defaults
+
+
+def as_declared(value: Any, kind: Any) -> Any:
+    """A value from config.json, as the type that its flag declares."""
+    if value is None:
+        return None
+    if isinstance(kind, types.UnionType):  # such as Path | None
+        kind = kind.__args__[0]
+    if isinstance(kind, enum.EnumType):
+        return kind[value.split(".")[-1]]
+    if hasattr(kind, "__dataclass_fields__"):
+        fields = dataclasses.fields(kind)
+        return kind(**{field.name: as_declared(value[field.name], field.type) for field in fields})
+    return kind(value) if isinstance(value, list) or kind is Path else value
 
 
 def respell(word: str) -> list[str]:
@@ -1345,6 +1732,8 @@ def respell(word: str) -> list[str]:
         return [f"--{name}", *re.findall(r"[^][', ]+", value)]
     return [re.sub(r"=\w+\.", "=", word) if "<enum" in kind else word]
 
+
+AS_WRITTEN = definitions()
 
 if __name__ == "__main__":
     train(parse_args(sys.argv[1:]))

@@ -14,6 +14,7 @@ In shapes, B is the batch, A the action's size and C the number of critics.
 import contextlib
 import copy
 import dataclasses
+import enum
 import functools
 import gc
 import json
@@ -26,6 +27,7 @@ import signal
 import sys
 import time
 import traceback
+import types
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -98,13 +100,15 @@ class Args:
 
 def make_env(args: Args) -> gym.Env:
     """The env, with actions in [-1, 1]. Training, evaluation and a loaded policy all get theirs here."""
-    with explain(f"Can't make {args.env_id}", "Check --env-id and --env-kwargs. A vector env needs sac_vector.py."):
+    mend = "Check --env-id and --env-kwargs. A package's env needs its module, as in ale_py:ALE/Pong-v5"
+    with explain(f"Can't make {args.env_id}", f"{mend}, and a vector env needs sac_vector.py."):
         env = gym.make(args.env_id, **copy.deepcopy(args.env_kwargs))
-    box = env.action_space
-    if not isinstance(box, gym.spaces.Box) or np.abs([box.low, box.high]).max() > 1e18:
+    box: Any = env.action_space
+    is_box = isinstance(box, gym.spaces.Box)
+    if not is_box or np.abs([box.low, box.high]).max() > 1e18:
         raise UserError(f"The actions must be a Box with finite bounds, not {box}. Use dqn_fast.py or ppo_fast.py.")
     radius = box.high / 2 - box.low / 2
-    return scaled(env, box.low + radius, radius)
+    return Scaled(env, box.low + radius, radius)
 
 
 def mlp(*sizes: int) -> nn.Sequential:
@@ -157,26 +161,34 @@ class Replay:
     """A ring of transitions on the device, one row each, so that a batch is one gather."""
 
     def __init__(self, args: Args, obs_dim: int, action_dim: int) -> None:
+        self.capacity = args.buffer_size
         self.widths = [obs_dim, action_dim, 1, obs_dim, 1]
         with explain("The replay doesn't fit", "Lower --buffer-size."):
-            self.rows = torch.empty(args.buffer_size, sum(self.widths), device=args.device)
+            self.rows = torch.empty(self.capacity, sum(self.widths), device=args.device)
         self.count = 0  # transitions ever added
         self.size = torch.tensor(0, device=args.device)  # rows in use; an int would recompile as it grew
 
     def add(self, *fields: Any) -> None:
         """Store (obs, action, reward, next_obs, terminated), over the oldest row once full."""
         row = torch.from_numpy(np.concatenate(fields, axis=None, dtype=np.float32))
-        self.rows[self.count % len(self.rows)].copy_(row, non_blocking=self.rows.is_cuda)
+        slot = self.count % self.capacity
+        self.rows[slot].copy_(row, non_blocking=self.rows.is_cuda)
         self.count += 1
-        if self.count <= len(self.rows):
+        if self.count <= self.capacity:
             self.size.fill_(self.count)
 
-    def sample(self, batch_size: int) -> tuple[Tensor, ...]:
-        """The same five fields for random rows, [B, width] each."""
+    def draw(self, batch_size: int) -> Tensor:
+        """The indices of random rows, [B]."""
         # randint takes no tensor for a bound, so draw from a huge range and wrap around.
         huge = 2**31 - 1 if self.rows.is_mps else 2**62
-        index = torch.randint(huge, (batch_size,), device=self.rows.device) % self.size
+        return torch.randint(huge, (batch_size,), device=self.rows.device) % self.size
+
+    def get(self, index: Tensor) -> tuple[Tensor, ...]:
+        """The five fields of these rows, [B, width] each."""
         return self.rows[index].split(self.widths, dim=1)
+
+    def sample(self, batch_size: int) -> tuple[Tensor, ...]:
+        return self.get(self.draw(batch_size))
 
     def state_dict(self) -> dict:
         used = self.rows[: self.count].numpy(force=True)  # torch would save all that lies under a slice
@@ -227,7 +239,9 @@ class Agent(nn.Module):
             next_value = next_q - alpha * next_log_prob
             target = reward + args.gamma * (1 - terminated) * next_value
         q = self.critics(obs, action)
-        qf_losses = (q - target).square().mean((1, 2))  # [C]
+        td_error = q - target  # [C, B, 1]
+        losses = td_error.square()
+        qf_losses = losses.mean((1, 2))  # [C]
         stats = {"qf_loss": qf_losses.mean()}
         for i in range(len(q)):
             stats[f"qf{i + 1}_values"] = q[i].mean()
@@ -278,21 +292,24 @@ def polyak(online: nn.Module, target: nn.Module, args: Args) -> None:
 def train(args: Args) -> Agent:
     """Act, update and store. The agent comes back with the run's `run_dir` and `recent_return`."""
     set_up(args)
-    env = Episodes(make_env(args))
-    seed_all(args.seed)  # again, as some envs seed too
-    agent = Agent(args, env.observation_space, env.action_space).to(args.device)
-    replay = Replay(args, agent.obs_dim, agent.action_dim)
-    update = speed_up(agent.update, args)
-    explore = on_arrays(agent.explore, args)
-    stats: dict[str, Tensor] = {}
+    with Run() as run:
+        env = Episodes(run.open(make_env(args)))
+        seed_all(args.seed)  # again, as some envs seed too
+        agent = Agent(args, env.observation_space, env.action_space).to(args.device)
+        replay = Replay(args, agent.obs_dim, agent.action_dim)
+        update = speed_up(agent.update, args)
+        explore = on_arrays(agent.explore, args)
+        stats: dict[str, Tensor] = {}
 
-    with Run() as run, env:
         run.start(args, env, agent=agent, replay=replay)  # under --resume, this restores both
         rng = np.random.default_rng(run.seed)
         obs, _ = env.reset(seed=run.seed)
         for step in range(run.step + 1, args.total_timesteps + 1):
             learning = step > max(args.learning_starts, 1)
-            action = explore(obs[None])[0] if learning else rng.uniform(-1, 1, agent.action_dim)
+            if learning:
+                action = explore(obs[None])[0]
+            else:
+                action = rng.uniform(-1, 1, agent.action_dim)
 
             if learning and step % args.train_frequency == 0:  # queued here, a GPU learns while the env steps
                 for _ in range(args.gradient_steps):
@@ -314,6 +331,7 @@ def train(args: Args) -> Agent:
 TOOLS = {  # what check, load and the other tools can't work out
     "algorithm": "sac",
     "switches": "compile cudagraphs lerp batched_values fuse_thin transposed onednn",
+    "scratch": "stats replay.rows replay.size",
     "sample": lambda agent, obs: agent.explore(obs),
     "q_values": lambda agent, obs, action: agent.critics(obs, action),
 }
@@ -329,11 +347,12 @@ def speed_up(fn: Callable, args: Args) -> Callable:
 
     def backend(traced: torch.fx.GraphModule, inputs: list) -> Callable:
         refuse_host_work(traced, args)
+        names = [node.meta["grapharg"].source for node in traced.graph.find_nodes(op="placeholder")]
         graph: Callable = traced
         if args.compile:  # SPEED: no Python between ops, and elementwise ops fuse
             graph = inductor(traced, inputs, args)
         if args.cudagraphs:  # SPEED: one launch replays every kernel
-            graph = CudaGraph(graph)
+            graph = CudaGraph(graph, names)
         return graph
 
     fast = one_graph(fn, backend)
@@ -351,13 +370,17 @@ def speed_up(fn: Callable, args: Args) -> Callable:
         out = fn(*inputs)  # tracing ran nothing, so a bug in fn raises its own error here
         cause = f"{frame.filename}:{frame.lineno}, `{frame.line}`, needs Python"
         mend = "For one graph, use Optimizer for torch.optim, torch.where for `if`, torch's noise, and no .item()."
-        if args.cudagraphs:
-            raise UserError(f"This mode needs one graph, and {cause}. {mend}")
-        print(f"Going on uncompiled: {cause}. {mend}")
+        give_up_the_graph(f"{cause}. {mend}", args)
         fast = fn
         return out
 
     return call
+
+
+def give_up_the_graph(why: str, args: Args) -> None:
+    if args.cudagraphs:
+        raise UserError(f"This mode needs one graph, and {why}")
+    say(f"Going on uncompiled: {why}")
 
 
 def one_graph(fn: Callable, backend: Callable) -> Callable:
@@ -374,10 +397,15 @@ def one_graph(fn: Callable, backend: Callable) -> Callable:
     # SPEED: the rest is this line, with less Python at each call. Should a new torch break it, use the line.
     # return settings(torch.compile(fn, backend=backend, fullgraph=True))
 
-    def keep(guards: Any) -> list:  # check all that fn read but torch's own insides
-        return [not re.search("__import_torch_dot_|__builtins_dict_|hooks_with_kwargs", guard.name) for guard in guards]
+    def keep(guards: Any) -> list:  # a guard checks, at each call, one thing that fn read
+        inside_torch = "__import_torch_dot_|__builtins_dict_|hooks_with_kwargs"
+        return [not re.search(inside_torch, guard.name) for guard in guards]
 
-    dynamo: Any = torch._dynamo.optimize(backend, guard_filter_fn=keep)
+    def tell(failure: Any) -> None:
+        guard = re.split(r" +#|\n", failure.reason)[0]
+        say(f"Tracing {fn.__name__} again, as this no longer holds: {guard.partition(': ')[2]}")
+
+    dynamo: Any = torch._dynamo.optimize(backend, guard_filter_fn=keep, guard_fail_fn=tell)
     set_eval_frame: Any = torch._C._dynamo.eval_frame.set_eval_frame
 
     @functools.wraps(dynamo.callback)
@@ -406,13 +434,14 @@ def refuse_host_work(traced: torch.fx.GraphModule, args: Args) -> None:
 
 def inductor(traced: torch.fx.GraphModule, inputs: list, args: Args) -> Callable:
     """The graph, as Inductor's kernels."""
-    print(f"Compiling {len(traced.graph.nodes)} ops: up to a minute for 500, or seconds once cached.")
+    say(f"Compiling {len(traced.graph.nodes)} ops: up to a minute for 500, or seconds once cached.")
 
     def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        even = all(n < 16 or n % 16 == 0 for n in weight.shape)  # transposing any other takes g++ half a minute
+        round_sizes = all(n < 16 or n % 16 == 0 for n in weight.shape)  # g++ takes half a minute to transpose others
+        large_batch = x.numel() > weight.numel()
         if args.fuse_thin and len(weight) < 8:  # SPEED: too few outputs for a matmul, so it fuses with its neighbours
             out = (x.unsqueeze(-2) * weight).sum(-1)
-        elif args.transposed and even and x.numel() > weight.numel():  # SPEED: the matmul gains more than a copy costs
+        elif args.transposed and round_sizes and large_batch:  # SPEED: the matmul gains more than a copy costs
             out = x @ weight.T.contiguous()
         else:
             out = x @ weight.T
@@ -448,8 +477,9 @@ class CudaGraph:
     graph: torch.cuda.CUDAGraph
     out: Any
 
-    def __init__(self, fn: Callable) -> None:
+    def __init__(self, fn: Callable, names: Iterable = ()) -> None:
         self.fn = fn
+        self.names = names  # of its inputs, as Dynamo found them
         self.addresses = [-1]  # of the recorded inputs; this matches no call
         self.misses = 0  # calls in a row that had to record
 
@@ -460,10 +490,13 @@ class CudaGraph:
             self.graph.replay()
             torch.autograd.graph.increment_version(tensors)  # so that whoever keeps a copy of one renews it
             return self.out
-        self.addresses = addresses
         self.misses += 1
         if self.misses > 8:
-            raise UserError("A graph gets a new tensor at every call. Make it once, and copy_() into it.")
+            inputs = zip(self.names, addresses, self.addresses)
+            moved = [source.name for source, now, before in inputs if now != before]
+            name = re.sub(r"L\['(\w+)'\]", r"\1", ", ".join(moved[:3]))  # L['self'].top is self.top
+            raise UserError(f"{name} is a new tensor at every call of a graph. Make it once, and copy_() into it.")
+        self.addresses = addresses
 
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
@@ -496,10 +529,12 @@ def is_plain_mlp(net: nn.Module) -> bool:
     """Whether net is still Linear and ReLU by turns, with no hook or patch that batching would skip."""
     for m in net.modules():
         hooked = m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks
-        if hooked or "forward" in vars(m) or m.forward.__name__ != "forward" or getattr(m, "bias", 0) is None:
+        replaced = "forward" in vars(m) or m.forward.__name__ != "forward"
+        if hooked or replaced or getattr(m, "bias", 0) is None:
             return False
     kinds = [type(m) for m in net.modules()]
-    return kinds == [nn.Sequential, *[nn.Linear, nn.ReLU] * (len(kinds) // 2 - 1), nn.Linear]
+    hidden = [nn.Linear, nn.ReLU] * (len(kinds) // 2 - 1)
+    return kinds == [nn.Sequential, *hidden, nn.Linear]
 
 
 def batched_forward(critics: nn.ModuleList, x: Tensor) -> Tensor:
@@ -519,13 +554,21 @@ class Optimizer(nn.Module):
     """AdamW on one long vector, written out because torch.optim's step() can't join a graph."""
 
     def __init__(
-        self, params: Iterable, lr: float, betas: tuple = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 0
+        self,
+        params: Iterable,
+        lr: float,
+        betas: tuple = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
     ) -> None:
         super().__init__()
         self.params = list(dict.fromkeys(params))  # once each, though two networks may share a trunk
-        self.betas, self.eps, self.weight_decay = betas, eps, weight_decay
+        self.betas = betas
+        self.eps = eps
+        self.weight_decay = weight_decay
         self.sizes = [p.numel() for p in self.params]
-        self.m = nn.Buffer(next(iter(self.params), Tensor()).new_zeros(sum(self.sizes)))  # running mean of the gradient
+        like = self.params[0] if self.params else Tensor()  # for its device
+        self.m = nn.Buffer(like.new_zeros(sum(self.sizes)))  # running mean of the gradient
         self.v = nn.Buffer(self.m.clone())  # and of its square
         self.lr = nn.Buffer(self.m.new_tensor(lr))  # to schedule it, call lr.fill_()
         self.bias1 = nn.Buffer(0 * self.lr)  # 1 - beta1^t, after t steps
@@ -542,7 +585,8 @@ class Optimizer(nn.Module):
     @torch.no_grad()
     def step(self, max_norm: float = 0.0) -> None:
         """Follow each parameter's .grad. `max_norm` clips as clip_grad_norm_ does, but faster."""
-        g = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in self.params])
+        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.params]
+        g = torch.cat([grad.flatten() for grad in grads])
         if max_norm:
             g = g * (max_norm / (g.norm() + 1e-6)).clamp(max=1)
         beta1, beta2 = self.betas
@@ -573,17 +617,23 @@ def use_onednn(run: "Run") -> None:
 # -------- Below is the env as the agent sees it, and its evaluation. --------
 
 
-def scaled(env: gym.Env, centre: Any, radius: Any) -> gym.Env:
-    """The env, which gets centre + radius * action, within its Box."""
-    box: Any = env.action_space
+class Scaled(gym.ActionWrapper):
+    """The env gets centre + radius * action, within its Box. `action` may also be a batch."""
 
-    def to_env(action: np.ndarray) -> np.ndarray:
-        action = centre + radius * action.reshape(box.shape)
+    def __init__(self, env: Any, centre: Any, radius: Any) -> None:
+        super().__init__(env)
+        self.box = env.action_space
+        self.centre = centre
+        self.radius = radius
+        self.action_space = gym.spaces.Box(-1, 1, (self.box.low.size,))
+
+    def action(self, action: np.ndarray) -> np.ndarray:
+        box = self.box
+        action = self.centre + self.radius * action.reshape(action.shape[:-1] + box.shape)
         if box.dtype.kind != "f":
             action = action.round()
-        return np.asarray(np.minimum(np.maximum(action, box.low), box.high), box.dtype)  # clip() is slower
-
-    return gym.wrappers.TransformAction(env, to_env, gym.spaces.Box(-1, 1, (box.low.size,)))
+        action = np.minimum(np.maximum(action, box.low), box.high)  # clip() is slower
+        return np.asarray(action, box.dtype)
 
 
 class Episodes(gym.Wrapper):
@@ -594,18 +644,20 @@ class Episodes(gym.Wrapper):
             raise UserError("NormalizeObservation's statistics would be lost. Use PPO's --norm-obs, or the recipe.")
         super().__init__(env)
         self.space = env.observation_space
+        if self.space.dtype == np.uint8 and sum(side >= 36 for side in self.space.shape) >= 2:
+            raise UserError("These are images. Use dqn_atari_fast.py, with the recipe drq for Box actions.")
         with explain("Observations need a fixed size", "Add a TransformObservation to make_env."):
-            self.observation_space = gym.spaces.Box(-np.inf, np.inf, [gym.spaces.flatdim(self.space)])
+            size = gym.spaces.flatdim(self.space)
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, [size])
         layer: Any = self  # the lowest wrapper that make_env has put on gym.make's env
         while isinstance(layer.env, gym.Wrapper) and not isinstance(layer.env, gym.wrappers.OrderEnforcing):
             layer = layer.env
         own = layer.env
         self.spaces = {"observation_space": str(own.observation_space), "action_space": str(own.action_space)}
-        if env.has_wrapper_attr("load_state_dict"):  # as for a curriculum: the run then saves it
-            self.state_dict = env.get_wrapper_attr("state_dict")
-            self.load_state_dict = env.get_wrapper_attr("load_state_dict")
         if "RecordEpisodeStatistics" not in str(env):
             layer.env = gym.wrappers.RecordEpisodeStatistics(own, stats_key="own")
+        if stateful(env):
+            self.reset(seed=0)  # its state may not exist before
 
     def reset(self, **options: Any) -> tuple:
         obs, info = unseeded(self.env.reset, **options)
@@ -617,7 +669,9 @@ class Episodes(gym.Wrapper):
         return self.observe(obs, reward), reward, terminated, truncated, info
 
     def observe(self, obs: Any, reward: float = 0) -> np.ndarray:
-        obs = np.array(obs if type(self.space) is gym.spaces.Box else flat(self.space, obs), np.float32).ravel()
+        if type(self.space) is not gym.spaces.Box:
+            obs = flat(self.space, obs)
+        obs = np.array(obs, np.float32).ravel()
         if not math.isfinite(sum(obs.tolist(), reward)):
             raise UserError("A reward or observation is NaN or infinite. Fix the env, or lower the learning rate.")
         return obs
@@ -625,10 +679,13 @@ class Episodes(gym.Wrapper):
     def row(self, info: dict) -> dict:
         """The episode so far, and each number in its last info."""
         info.pop("own", None)  # the recorder refuses a dict that it has written to, and some envs reuse theirs
-        row = {"charts/episodic_return": np.asarray(self.get_wrapper_attr("episode_returns")).item()}
-        row["charts/episodic_length"] = self.get_wrapper_attr("episode_lengths")
-        for key, x in ({"is_success": info.get("success", "")} | info).items():
-            with contextlib.suppress(Exception):
+        row = {
+            "charts/episodic_return": np.asarray(self.get_wrapper_attr("episode_returns")).item(),
+            "charts/episodic_length": self.get_wrapper_attr("episode_lengths"),
+        }
+        info = {"is_success": info.get("success")} | info  # envs use either name
+        for key, x in info.items():
+            with contextlib.suppress(Exception):  # it is no number
                 row[f"info/{key}"] = float(x)
         return row
 
@@ -648,20 +705,35 @@ def flat(space: Any, x: Any) -> Any:
     return np.ravel(x) if isinstance(space, gym.spaces.Box) else gym.spaces.flatten(space, x)
 
 
-def play(agent: Agent, args: Args, _training_env: object) -> Iterator[dict]:
-    """The rows of greedy episodes, on an env of their own."""
-    greedy = on_arrays(agent.greedy, dataclasses.replace(args, compile=False, cudagraphs=False))
-    with Episodes(make_env(args)) as env:
+def play(run: "Run") -> Iterator[dict]:
+    """The rows of greedy episodes, on an env of their own that has the training env's state."""
+    args = dataclasses.replace(run.args, compile=False, cudagraphs=False)
+    states = [layer.state_dict() for layer in stateful(run.env)]
+    if run.over:
+        run.envs.close()  # a simulator may allow only one open env
+    cut = True
+    with contextlib.ExitStack() as opened:
         for episode in range(args.eval_episodes):
-            obs, info = env.reset(seed=1_000_000 + episode)
-            row = None
-            for _ in range(args.eval_max_steps):
-                obs, _, terminated, truncated, info = env.step(greedy(obs[None])[0])
-                if terminated or truncated:
-                    obs, row = env.restart(info)
-                if row:
-                    break
-            yield row or env.row(info)
+            if cut:  # a wrapper for lives would go on with the game that was cut
+                opened.close()
+                env = opened.enter_context(Episodes(make_env(args)))
+            load_states(env, states)
+            row = play_episode(run.agent, args, env, seed=1_000_000 + episode)
+            cut = row["cut"]
+            yield row
+
+
+def play_episode(agent: Agent, args: Args, env: Episodes, seed: int) -> dict:
+    greedy = on_arrays(agent.greedy, args)
+    obs, _ = env.reset(seed=seed)
+    for _ in range(args.eval_max_steps):
+        action = greedy(obs[None])[0]
+        obs, _, terminated, truncated, info = env.step(action)
+        if terminated or truncated:
+            obs, row = env.restart(info)
+            if row:
+                return row | {"cut": False}
+    return env.row(info) | {"cut": True}
 
 
 # -------- Below is the run: its folder, its log and the command line. It is the same in every script. --------
@@ -669,244 +741,441 @@ def play(agent: Agent, args: Args, _training_env: object) -> Iterator[dict]:
 FILE = Path(globals().get("__file__", "notebook"))
 SOURCE = FILE.read_bytes() if FILE.is_file() else b""  # now, as the file may be edited during a run
 PER_LAUNCH = f"{TOOLS['switches']} baseline device num_threads run_dir resume".split()  # a resume doesn't recall these
-MAY_CHANGE = "total_timesteps|async_envs|init_from|track|exp_name|(log|save)_every|eval_.*|wandb_.*|modules|versions"
+MAY_CHANGE = "total_timesteps|init_from|track|exp_name|(log|save)_every|eval_.*|wandb_.*|versions"  # on a resume
 
 
 class Run(contextlib.ExitStack):
-    """The run's folder, its progress line, its evaluations, and wandb under --track."""
+    """What the training loop calls. It decides when to log, evaluate and save, and how the run ends."""
 
     step = 0  # env steps that the weights have seen
     updates = 0  # for the training loop to count
-    signal = 0  # the number of one that has asked the run to stop
-    evaluated = False  # whether a finished run has had its last evaluation
-    wandb: Any = None
+    over = False  # whether the loop has ended
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.home = Path.cwd()  # now, as an env may change it
+        self.kept: dict = {}  # numbers and tensors of yours that a resume should find again
+        self.envs = self.enter_context(contextlib.ExitStack())
+        self.stop = Stop()
+
+    def open(self, env: Any) -> Any:
+        """The env, which will be closed however the run ends."""
+        self.envs.callback(env.close)
+        return env
 
     def start(self, args: Args, *envs: Any, **parts: Any) -> None:
-        """About once a minute, on a signal and when the loop ends, it saves `parts`: anything with a state_dict()."""
-        self.args, self.env, self.agent = args, envs[0], parts["agent"]
-        self.given = parts | {f"envs{i or ''}": env for i, env in enumerate(envs) if hasattr(env, "state_dict")}
-        self.began = time.time()
-        self.episodes: list[dict] = []  # the rows of the last 100
-        self.kept: dict = {}  # numbers and tensors of yours that a resume should find again
-        self.callback(lambda: setattr(self.agent, "recent_return", self.recent_return()))
-        self.callback(lambda: self.signal and sys.exit(128 + self.signal))  # whatever else the signal has broken
-        self.refuse_mistakes()
-        label = args.exp_name or FILE.stem
-        about = {"exp_name": label, "format": 3, "versions": {x.__name__: x.__version__ for x in (torch, gym, np)}}
-        self.config = json.loads(json.dumps(vars(args) | self.env.spaces | about, default=str))
-        name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{label}__{args.seed}__{self.began}")
-        self.dir = self.agent.run_dir = Path(args.run_dir or f"runs/{name}")
-        if any(self.dir.glob("*.pt")) and not (self.dir / "metrics.jsonl").exists():
-            raise UserError(f"{self.dir} holds other weights. Choose another --run-dir.")
-        with explain(f"Can't use {self.dir}", "Is another run using it, or is the disk full?"):
-            self.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))  # which makes the folder
-            self.file = self.enter_context((self.dir / "metrics.jsonl").open("a+", buffering=1))
-        if (self.dir / "config.json").exists():
-            self.restore()
+        """Begin, or resume. The run saves `parts`, which are anything with a state_dict(), and the envs' own state."""
+        self.args = args
+        self.env = envs[0]
+        self.agent = parts["agent"]
+        refuse_mistakes(self.agent)
+        for i, layer in enumerate(stateful(*envs)):
+            parts[f"envs{i or ''}"] = layer
+        self.folder = Folder(self.home, args, self.env.spaces, parts)
+        self.agent.run_dir = self.folder.path
+        self.folder.claim(self)
+        self.log = Log(self.folder.path, self.env, self)
+        self.write = self.log.write
+        self.log_episode = self.log.add_episode
+        self.episodes = self.log.episodes
+
+        if (self.folder.path / "config.json").exists():
+            state = self.folder.restore()
+            self.step = state["global_step"]
+            self.updates, self.kept, seconds, log_size = copy.deepcopy(state["run"])  # which lets go of the file
+            self.log.rewind(self.step, seconds, log_size)
         elif args.init_from:
-            self.init_from(Path(args.init_from))
-        self.seed = seed_all(args.seed, 1 + self.step)  # for the envs
-        self.last_step, self.last_time = self.step, time.time()  # of the last progress line
-        print(f"{self.dir}: from step {self.step}")
-        if self.step < args.total_timesteps:  # a finished run stays as it is
-            self.begin_training(label, name)
-        self.push(lambda error, *_: None if error or self.evaluated else self.evaluate())
-        self.push(lambda error, *_: None if error or self.step >= args.total_timesteps else self.checkpoint())
+            self.folder.init_from(self.home / args.init_from)
 
-    def refuse_mistakes(self) -> None:
-        if torch.get_default_dtype() != torch.float32:
-            raise UserError("A module has changed torch's default dtype. Give its tensors a dtype= instead.")
-        owned = {*self.agent.modules(), *self.agent.parameters()}
-        for x in torch.utils._pytree.tree_leaves([vars(module) for module in self.agent.modules()]):
-            if isinstance(x, nn.Module | nn.Parameter) and x not in owned:
-                raise UserError("Layers in a plain list or dict are neither trained nor saved. Use nn.ModuleList.")
+        # A run that keeps dying gets other seeds at each launch, and saves sooner.
+        launches = self.folder.config["launches"]
+        self.seed = seed_all(args.seed, 1 + self.step, launches - 1)  # for the envs
+        self.interval = 30 / launches**3  # seconds between checkpoints, which double at each
+        if not self.finished():  # a finished run stays as it is
+            self.begin_training()
+        say(f"{self.folder.path}: from step {self.step}")
 
-    def begin_training(self, label: str, name: str) -> None:
+    def finished(self) -> bool:
+        return self.step >= self.args.total_timesteps
+
+    def begin_training(self) -> None:
         if self.args.onednn:
             use_onednn(self)
+        self.log.evaluated = False
         self.checkpoint()  # before config.json, so that every folder with one can be resumed
-        script = self.dir / "script.py"
-        if script.exists() and script.read_bytes() != SOURCE:
-            script.replace(self.dir / f"script-until-{self.step}.py")
-        with whole(script) as file:
-            file.write(SOURCE)
+        self.folder.write_script(self.step)
         if self.args.track:
-            self.track(label, name)
-        self.config["modules"] = checksums() | self.config.get("modules", {})  # an edit stays on record
-        self.config["gpu"] = torch.cuda.get_device_name() if "cuda" in self.args.device else None
-        with whole(self.dir / "config.json") as file:
-            file.write(json.dumps(self.config, indent=1).encode())
-        for number in signal.valid_signals() & {1, 2, 15}:  # SIGHUP, SIGINT and SIGTERM
-            with contextlib.suppress(ValueError):  # only the main thread may handle one
-                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    self.callback(signal.signal, number, signal.signal(number, self.stop))  # until the run ends
-
-    def stop(self, number: int, _frame: object) -> None:
-        """A signal lets the step finish and be saved. A Ctrl-C that comes 2 s later waits only for a save."""
-        if self.signal and number == signal.SIGINT and self.next_checkpoint and time.time() > self.signalled_at + 2:
-            raise KeyboardInterrupt
-        self.signal = number
-        self.signalled_at: float = time.time()
-
-    def track(self, label: str, name: str) -> None:
-        """Join the caller's wandb run, or start one in a group with this setting's other seeds."""
-        import wandb
-
-        self.wandb = wandb.run
-        if not self.wandb:
-            setting = zlib.crc32(repr(self.config | {"seed": 0, "run_dir": "", "resume": False}).encode() + SOURCE)
-            project = self.args.wandb_project_name or os.getenv("WANDB_PROJECT", "briskrl")
-            group = os.getenv("WANDB_RUN_GROUP", f"{self.args.env_id}__{label}__{setting:x}")
-            project, group, name = self.config.get("wandb_run", (project, group, os.getenv("WANDB_NAME", name)))
-            where = {"project": project, "entity": self.args.wandb_entity, "group": group, "name": name}
-            with explain("wandb can't start", "Run wandb login, or set WANDB_MODE=offline."):
-                self.wandb = wandb.init(**where, id=self.config.get("wandb_id"), resume="allow", dir=self.dir)
-            self.push(lambda _, error, __: self.wandb.finish(int(error is not None)))
-        self.config.update(wandb_id=self.wandb.id, wandb_run=[self.wandb.project, self.wandb.group, self.wandb.name])
-        self.wandb.config.update(self.config, allow_val_change=True)
-        self.wandb.define_metric("*", step_metric="global_step")  # wandb's own step can't go back after a resume
-        self.wandb.save(self.dir / "script.py", self.dir, glob=False)
-
-    def write(self, step: int, row: dict) -> None:
-        """Add one row to metrics.jsonl. A tensor becomes a number, or a list."""
-        row = {"global_step": step, "charts/wall_time": time.time() - self.began} | row
-        line = json.dumps(row, default=lambda x: x.squeeze().tolist())
-        with explain("Can't write the log", "Free some disk space, and --resume."):
-            print(line, file=self.file)
-        if self.wandb:
-            self.wandb.log(json.loads(line))
-
-    def log_episode(self, step: int, row: dict | None) -> None:
-        if row:
-            self.episodes = [*self.episodes[-99:], row]
-            self.write(step, row | success_rate(self.episodes, "charts"))
-
-    def recent_return(self) -> float:
-        """The mean of the last 20 episodes. An env may never end one, so until then it is the return so far."""
-        return np.mean([row["charts/episodic_return"] for row in self.episodes[-20:] or [self.env.row({})]])
+            self.log.track(self.folder, self)
+        self.folder.write_config()
+        self.stop.listen(self)
 
     def record(self, step: int, stats: dict) -> None:
         """Do whatever is due, now that the weights have seen `step` env steps. Only here is the state whole."""
         args = self.args
         taken = step - self.step
         self.step = step
-        last = step >= args.total_timesteps
-        if last or (args.log_every and step % args.log_every < taken and not self.signal):  # Ctrl-C ends `| tee` too
-            self.report(stats)
+        last = self.finished()
+        if last or (args.log_every and step % args.log_every < taken):
+            refuse_bad_gradients(self.agent, args, stats, step)
+            self.log.progress(step, stats, args.total_timesteps)
         if args.eval_every and step % args.eval_every < taken and not last:
             self.evaluate()
         if args.save_every and step % args.save_every < taken:
             self.save(f"snapshots/{step}.pt")
-        if last or time.time() > self.next_checkpoint or self.signal:  # last, so that none can come in between
+        if last or time.time() > self.next_checkpoint or self.stop.signal:
             self.checkpoint()
-        if self.signal:
-            sys.exit(128 + self.signal)
-
-    def report(self, stats: dict) -> None:
-        if not all(torch.as_tensor(x).isfinite().all() for name, x in stats.items() if "loss" in name):
-            raise UserError(f"The loss is NaN or infinite by step {self.step}. Lower the learning rate.")
-        hooked = any(p._backward_hooks or p._post_accumulate_grad_hooks for p in self.agent.parameters())
-        if hooked and (self.args.compile or self.args.cudagraphs):
-            raise UserError("A graph skips a gradient hook. Edit .grad between backward() and step().")
-        sps = (self.step - self.last_step) / (time.time() - self.last_time)
-        self.last_step, self.last_time = self.step, time.time()
-        so_far = {} if self.episodes else {"charts/return_so_far": self.recent_return()}
-        self.write(self.step, stats | so_far | {"charts/SPS": sps})
-        left = max(self.args.total_timesteps - self.step, 0) / sps
-        recent = f"return {self.recent_return():.5g}" + " so far" * len(so_far)
-        print(f"step {self.step}  {sps:.0f} steps/s  {recent}  {left:.0f} s left", flush=True)
+            self.stop.obey()
 
     def evaluate(self) -> None:
-        """Greedy episodes, which leave the agent and the generators as they were."""
-        if not self.args.eval_episodes:
-            return
-        kind = "cuda" if torch.cuda.is_initialized() else torch.device(self.args.device).type  # an env may use a GPU
-        gpus = [] if kind == "cpu" else range(torch.get_device_module(kind).device_count())
-        with torch.random.fork_rng(gpus, device_type=kind), contextlib.ExitStack() as stack:
-            stack.callback(random.setstate, random.getstate())
-            stack.callback(np.random.set_state, np.random.get_state())
-            for module in reversed(list(self.agent.modules())):  # so that parents go back first
-                stack.callback(module.train, module.training)
-            seed_all(0)
-            rows = list(play(self.agent.eval(), self.args, self.env))
+        if self.args.eval_episodes:
+            with evaluating(self.agent, self.args.device):
+                rows = list(play(self))
+            self.log.evaluation(self.step, rows, self.args.eval_episodes)
+
+    def save(self, name: str) -> None:
+        seconds = time.time() - self.log.began
+        counters = (self.updates, self.kept, seconds, self.log.file.tell())
+        self.folder.save(name, self.step, counters)
+
+    def checkpoint(self) -> None:
+        began = time.time()
+        self.stop.saving = True
+        self.save("weights.pt")
+        self.save("checkpoint.pt")
+        self.stop.saving = False
+        usual = np.clip(50 * (time.time() - began), 60, 600)  # a minute, or more for a large replay
+        self.interval = min(2 * self.interval, usual)
+        self.next_checkpoint = time.time() + self.interval
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
+        self.over = True
+        try:
+            if not error:  # an error saves nothing, as it may have come in the middle of a step
+                if not self.finished():  # the loop ended in a `break`
+                    self.checkpoint()
+                if not self.log.evaluated:
+                    self.evaluate()
+                self.agent.recent_return = self.log.recent_return()
+        finally:
+            try:
+                super().__exit__(kind, error, trace)  # closes the log, the folder and the envs
+            finally:
+                self.stop.obey()  # whatever else the signal has broken
+
+
+class Log:
+    """metrics.jsonl, the recent episodes, the progress line, and wandb under --track."""
+
+    wandb: Any = None
+    evaluated = False  # whether it ends in an evaluation of the saved weights
+
+    def __init__(self, folder: Path, env: Any, run: Run) -> None:
+        self.path = folder / "metrics.jsonl"
+        self.file = run.enter_context(self.path.open("a+", buffering=1))
+        self.env = env
+        self.episodes: list[dict] = []  # the rows of the last 100
+        self.began = self.last_time = time.time()
+        self.last_step = 0  # of the last progress line
+
+    def rewind(self, step: int, seconds: float, size: int) -> None:
+        """Go back to a checkpoint. Later rows will be redone, so set them aside, unless they are its evaluation."""
+        self.began -= seconds
+        self.last_step = step
+        self.file.seek(size)
+        late = self.file.read()
+        evaluation = rf'"global_step": {step},.*"eval/return_mean".*\n\Z'
+        if late and not re.search(evaluation, late):
+            self.path.with_stem(f"metrics-dropped-{time.time_ns()}").write_text(late)
+            self.file.truncate(self.file.seek(size))
+        text = self.path.read_text()
+        self.evaluated = bool(re.search(evaluation, text))
+        self.episodes += map(json.loads, re.findall(r'(?m)^.*"charts/episodic_return".*', text)[-100:])
+
+    def track(self, folder: "Folder", run: Run) -> None:
+        """Join the caller's wandb run, or start one in a group with this setting's other seeds."""
+        import wandb
+
+        config = folder.config
+        self.wandb = wandb.run
+        if not self.wandb:
+            setting = repr(config | {"seed": 0, "run_dir": "", "resume": False})
+            group = f"{config['env_id']}__{config['exp_name']}__{zlib.crc32(setting.encode() + SOURCE):x}"
+            place: dict = {
+                "project": config["wandb_project_name"] or os.getenv("WANDB_PROJECT", "briskrl"),
+                "group": os.getenv("WANDB_RUN_GROUP", group),
+                "name": os.getenv("WANDB_NAME", folder.name),
+            }
+            place.update(zip(place, config.get("wandb_run", ())))  # a resumed run stays where it is
+            place.update(entity=config["wandb_entity"], id=config.get("wandb_id"))
+            with explain("wandb can't start", "Run wandb login, or set WANDB_MODE=offline."):
+                self.wandb = wandb.init(**place, resume="allow", dir=folder.path)
+            run.callback(lambda: self.wandb.finish(exit_code=1 if sys.exception() else 0))
+        config["wandb_id"] = self.wandb.id
+        config["wandb_run"] = [self.wandb.project, self.wandb.group, self.wandb.name]
+        self.wandb.config.update(config, allow_val_change=True)
+        self.wandb.define_metric("*", step_metric="global_step")  # wandb's own step can't go back after a resume
+        self.wandb.save(folder.path / "script.py", folder.path, glob=False)
+
+    def write(self, step: int, row: dict) -> None:
+        """Add one row. A tensor becomes a number or a list, and wandb's own types, such as images, reach wandb."""
+        row = {"global_step": step, "charts/wall_time": time.time() - self.began} | row
+        for name, value in row.items():
+            if hasattr(value, "tolist"):
+                row[name] = value.squeeze().tolist()
+        with explain("Can't write the log", "Free some disk space, and --resume."):
+            print(json.dumps(row, default=str), file=self.file)
+        if self.wandb:
+            self.wandb.log(row)
+
+    def add_episode(self, step: int, row: dict | None) -> None:
+        if row:
+            self.episodes.append(row)
+            del self.episodes[:-100]
+            self.write(step, row | success_rate(self.episodes, "charts"))
+
+    def recent_return(self) -> float:
+        """The mean of the last 20 episodes. An env may never end one, so until then it is the return so far."""
+        rows = self.episodes[-20:] or [self.env.row({})]
+        return np.mean([row["charts/episodic_return"] for row in rows])
+
+    def progress(self, step: int, stats: dict, total: int) -> None:
+        speed = (step - self.last_step) / (time.time() - self.last_time)
+        self.last_step = step
+        self.last_time = time.time()
+        row = stats | {"charts/SPS": speed}
+        recent = f"return {self.recent_return():.5g}"
+        if not self.episodes:
+            row["charts/return_so_far"] = self.recent_return()
+            recent += " so far"
+        self.write(step, row)
+        say(f"step {step}  {speed:.0f} steps/s  {recent}  {max(total - step, 0) / speed:.0f} s left")
+
+    def evaluation(self, step: int, rows: list[dict], listed: int) -> None:
+        """A row for each of the first `listed` episodes, and one of the means of all."""
         returns = [row["charts/episodic_return"] for row in rows]
-        for value in returns[: self.args.eval_episodes]:
-            self.write(self.step, {"eval/episodic_return": value})
-        summary = {"eval/return_mean": np.mean(returns), "eval/return_std": np.std(returns)}
-        for key in {key for row in rows for key in row if key.startswith("info/")}:
-            summary[f"eval/{key}"] = np.mean([row[key] for row in rows if key in row])
-        self.write(self.step, summary | success_rate(rows, "eval"))
-        print(f"step {self.step}: greedy return {np.mean(returns):.5g}")
+        for value in returns[:listed]:
+            self.write(step, {"eval/episodic_return": value})
+        cut = sum(row["cut"] for row in rows)
+        summary = {"eval/return_mean": np.mean(returns), "eval/return_std": np.std(returns), "eval/cut": cut}
+        for key in set().union(*rows):
+            if key.startswith("info/"):
+                summary[f"eval/{key}"] = np.mean([row[key] for row in rows if key in row])
+        self.write(step, summary | success_rate(rows, "eval"))
+        note = f", with {cut} of {len(rows)} episodes cut at --eval-max-steps" if cut else ""
+        say(f"step {step}: greedy return {np.mean(returns):.5g}{note}")
+
+
+class Folder:
+    """Where a run is kept: its config.json, its script.py and its state."""
+
+    def __init__(self, home: Path, args: Args, spaces: dict, parts: dict) -> None:
+        self.args = args
+        self.given = parts
+        self.agent = parts["agent"]
+        label = args.exp_name or FILE.stem
+        self.name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{label}__{args.seed}__{time.time()}")
+        self.path = home / (args.run_dir or f"runs/{self.name}")
+        config = dataclasses.asdict(args) | spaces | {"exp_name": label, "format": 3}
+        config["versions"] = {library.__name__: library.__version__ for library in (torch, gym, np)}
+        self.config = as_json(config)
+        self.config["launches"] = 1
+
+    def claim(self, run: Run) -> None:
+        """Lock the folder, unless another program's files are there."""
+        files = {path.name for path in self.path.glob("*")}
+        if files & {"weights.pt", "checkpoint.pt", "metrics.jsonl"} and not files & {"config.json", ".briskrl"}:
+            raise UserError(f"{self.path} holds other weights or logs. Choose another --run-dir.")
+        with explain(f"Can't use {self.path}", "Is another run using it, or is the disk full?"):
+            run.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))  # which makes the folder
+            if "config.json" not in files:
+                (self.path / ".briskrl").touch()  # ours, even if the run dies before it has a config
+
+    def write_script(self, step: int) -> None:
+        script = self.path / "script.py"
+        if script.exists() and script.read_bytes() != SOURCE:
+            script.replace(self.path / f"script-until-{step}.py")
+        with whole(script) as file:
+            file.write(SOURCE)
+
+    def write_config(self) -> None:
+        config = self.config
+        config["modules"] = checksums() | config.get("modules", {})  # an edit stays on record
+        config["patched"] = patched()
+        config["gpu"] = torch.cuda.get_device_name() if "cuda" in self.args.device else None
+        with whole(self.path / "config.json") as file:
+            file.write(json.dumps(config, indent=1).encode())
 
     def parts(self) -> dict:
         """The agent's own state_dict() leaves out what is no nn.Module, such as torch.optim's optimizers."""
-        return self.given | {name: x for name, x in vars(self.agent).items() if hasattr(x, "state_dict")}
+        attributes = vars(self.agent).items()
+        return self.given | {name: x for name, x in attributes if hasattr(x, "state_dict")}
 
-    def save(self, name: str, without: str = "replay") -> None:
+    def save(self, name: str, step: int, counters: tuple) -> None:
         if not all(x.isfinite().all() for x in self.agent.parameters()):
-            raise UserError(f"The weights are NaN by step {self.step}. Lower the learning rate.")
-        state = {key: part.state_dict() for key, part in self.parts().items() if key != without}
-        state["global_step"] = self.step
-        state["run"] = self.updates, self.kept, time.time() - self.began, self.file.tell()
-        with whole(self.dir / name) as file:
+            raise UserError(f"The weights are NaN by step {step}. Lower the learning rate.")
+        state: dict = {"global_step": step, "run": counters}
+        state["layer_types"] = " ".join(type(layer).__name__ for layer in self.agent.modules())  # loading checks them
+        for key, part in self.parts().items():
+            if key != "replay" or name == "checkpoint.pt":
+                state[key] = part.state_dict()
+        with whole(self.path / name) as file:
             torch.save(state, file)
             file.flush()
             if kinds := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
                 raise UserError(f"{name} wouldn't load, as it holds {kinds}. Keep only tensors and Python's types.")
 
-    def checkpoint(self) -> None:
-        began = time.time()
-        self.next_checkpoint = 0.0  # which tells `stop` that one is being written
-        self.save("weights.pt")
-        self.save("checkpoint.pt", without="")
-        self.next_checkpoint = time.time() + np.clip(50 * (time.time() - began), 60, 600)  # later, for a large replay
-
-    def restore(self) -> None:
+    def restore(self) -> dict:
+        """Load every part from the checkpoint, which is returned."""
         if not self.args.resume:
-            raise UserError(f"{self.dir} already holds a run. Add --resume, or choose another --run-dir.")
-        saved = read_config(self.dir)
-        path = self.dir / "checkpoint.pt"
+            raise UserError(f"{self.path} already holds a run. Add --resume, or choose another --run-dir.")
+        saved = read_config(self.path)
+        path = self.path / "checkpoint.pt"
         if saved.get("format") != 3 or not path.exists():
             mend = "Use its script.py" if path.exists() else "It has no checkpoint, so only --init-from applies"
-            raise UserError(f"This script can't resume {self.dir}. {mend}. `briskrl convert` updates an old run.")
-        for name, value in saved.items():
-            if value != self.config.get(name, value) and name not in PER_LAUNCH and not re.fullmatch(MAY_CHANGE, name):
-                raise UserError(f"This run has {name} = {value}. Keep that, or start anew with --init-from.")
-        for name in {name for name, x in checksums().items() if saved.get("modules", {}).get(name, x) != x}:
-            print(f"{sys.modules[name].__file__} has changed since this run began, and the run now mixes both.")
+            raise UserError(f"This script can't resume {self.path}. {mend}. `briskrl convert` updates an old run.")
+        self.refuse_changes(saved)
         self.config = saved | self.config
+        self.config["launches"] += saved.get("launches", 1)
+        self.config["init_from"] = saved.get("init_from")  # only a new run takes it
+
+        def place(storage: Any, device: str) -> Any:  # what was on a GPU goes to our device
+            device = device if device == "cpu" else self.args.device
+            return torch.serialization.default_restore_location(storage, device)
+
         with explain(f"Can't restore {path}", "Use the folder's script.py, or --init-from."):
             assert not zipfile.ZipFile(path).testzip(), "it is damaged"  # which torch.load wouldn't notice
-            move = torch.serialization.default_restore_location  # what was on a GPU goes to our device
-            state = torch.load(path, lambda x, at: move(x, "cpu" if at == "cpu" else self.args.device), mmap=True)
+            state = torch.load(path, place, mmap=True)
             for name, part in self.parts().items():
-                if name in state or not name.startswith("envs"):  # an env may have gained its state_dict() since
+                if state.get(name) or not name.startswith("envs"):  # an env may have gained its state since
                     part.load_state_dict(state[name])
-        self.step = state["global_step"]
-        self.updates, self.kept, seconds, logged = copy.deepcopy(state["run"])  # which lets go of the file
-        self.began -= seconds
-        self.file.seek(logged)
-        late = self.file.read()  # rows from after the checkpoint
-        if late and (self.step < saved["total_timesteps"] or "eval/return_mean" not in late):  # they will be redone
-            (self.dir / f"metrics-dropped-{time.time_ns()}.jsonl").write_text(late)
-            self.file.truncate(self.file.seek(logged))
-        log = Path(self.file.name).read_text().splitlines()
-        self.episodes = [json.loads(line) for line in log if '"charts/episodic_return"' in line][-100:]
-        self.evaluated = self.step >= self.args.total_timesteps and "eval/return_mean" in str(log[-1:])
+        return state
 
-    def init_from(self, folder: Path) -> None:
-        """Take a run's weights and normalisers, and none of its optimizers."""
-        saved = read_config(folder)
-        for name in saved.keys() & {"observation_space", "norm_obs", "rescale_actions", "actor_obs", "critic_obs"}:
-            theirs, ours = (re.sub(r"Box\([^(]*", "", str(x[name])) for x in (saved, saved | self.config))  # no bounds
-            if theirs != ours:
-                raise UserError(f"The weights in {folder} need {name} = {saved[name]}. Keep that.")
-        with explain(f"Can't start from {folder}", "Give a run of the same networks, or `briskrl convert` it."):
-            state = torch.load(folder / "weights.pt", "cpu")
+    def refuse_changes(self, saved: dict) -> None:
+        for name, now in self.config.items():
+            default = getattr(Args, name, now)  # for a flag that is newer than the run
+            before = saved.get(name, as_json(default))
+            if before != now and name not in PER_LAUNCH and not re.fullmatch(f"launches|{MAY_CHANGE}", name):
+                raise UserError(f"This run has {name} = {before}. Keep that, or start anew with --init-from.")
+        for name, now in checksums().items():
+            if saved.get("modules", {}).get(name, now) != now:
+                say(f"{sys.modules[name].__file__} has changed since this run began, and the run now mixes both.")
+
+    def init_from(self, other: Path) -> None:
+        """Take another run's weights and normalisers, and none of its optimizers."""
+        saved = read_config(other)
+        for name in ("observation_space", "norm_obs", "rescale_actions", "actor_obs", "critic_obs"):
+            in_both = name in saved and name in self.config
+            if in_both and without_bounds(saved[name]) != without_bounds(self.config[name]):
+                raise UserError(f"The weights in {other} need {name} = {saved[name]}. Keep that.")
+        with explain(f"Can't start from {other}", "Give a run of the same networks, or `briskrl convert` it."):
+            state = torch.load(other / "weights.pt", "cpu")
             fresh = {name: x for name, x in self.agent.state_dict().items() if "optimizer." in name}
             self.agent.load_state_dict(state["agent"] | fresh)
             for name in self.parts().keys() & {"obs_norm", "return_norm"}:
                 self.parts()[name].load_state_dict(state[name])
+
+
+class Stop:
+    """Turns a signal into a request, so that the step can finish and be saved."""
+
+    signal = 0  # the number of the first that came
+    saving = False
+
+    def listen(self, run: Run) -> None:
+        self.process = os.getpid()
+        for number in signal.valid_signals() & {1, 2, 15}:  # SIGHUP, SIGINT and SIGTERM
+            with contextlib.suppress(ValueError):  # only the main thread may handle one
+                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                    previous = signal.signal(number, self.handle)
+                    run.callback(signal.signal, number, previous)
+
+    def handle(self, number: int, _frame: object) -> None:
+        ctrl_c = number == signal.SIGINT
+        if os.getpid() != self.process:  # a helper that an env has forked, which the step may need after a Ctrl-C
+            if not ctrl_c:
+                os._exit(128 + number)
+        elif not self.signal:
+            self.signal = number
+            self.give_up_at = time.time() + 2
+        elif ctrl_c and time.time() > self.give_up_at and not self.saving:  # the step is stuck
+            raise KeyboardInterrupt
+
+    def obey(self) -> None:
+        if self.signal:
+            sys.exit(128 + self.signal)
+
+
+def say(text: str) -> None:
+    """Print a line. Once nobody reads them, as after `| head`, the run saves and ends."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        sys.stdout = None  # or Python would try again as it exits
+        signal.raise_signal(signal.SIGTERM)
+
+
+def refuse_mistakes(agent: Agent) -> None:
+    if torch.get_default_dtype() != torch.float32:
+        raise UserError("A module has changed torch's default dtype. Give its tensors a dtype= instead.")
+    owned = {*agent.modules(), *agent.parameters()}
+    attributes = [vars(module) for module in agent.modules()]
+    for x in torch.utils._pytree.tree_leaves(attributes):
+        if isinstance(x, nn.Module | nn.Parameter) and x not in owned:
+            raise UserError("Layers in a plain list or dict are neither trained nor saved. Use nn.ModuleList.")
+
+
+def refuse_bad_gradients(agent: Agent, args: Args, stats: dict, step: int) -> None:
+    for name, value in stats.items():
+        if "loss" in name and not torch.as_tensor(value).isfinite().all():
+            raise UserError(f"The loss is NaN or infinite by step {step}. Lower the learning rate.")
+    hooked = any(p._backward_hooks or p._post_accumulate_grad_hooks for p in agent.parameters())
+    if hooked and (args.compile or args.cudagraphs):
+        raise UserError("A graph skips a gradient hook. Edit .grad between backward() and step().")
+
+
+@contextlib.contextmanager
+def evaluating(agent: Agent, device: str) -> Iterator:
+    """The agent in eval mode, on fixed seeds. Afterwards its modes and all generators are as they were."""
+    kind = "cuda" if torch.cuda.is_initialized() else torch.device(device).type  # an env may use a GPU
+    gpus = [] if kind == "cpu" else range(torch.get_device_module(kind).device_count())
+    modes = {module: module.training for module in agent.modules()}
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    with torch.random.fork_rng(gpus, device_type=kind):
+        seed_all(0)
+        agent.eval()
+        yield
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+    for module, training in modes.items():
+        module.train(training)
+
+
+def stateful(*envs: Any) -> list:
+    """Each layer of these envs that has a state to keep, such as a curriculum's level. The outermost come first."""
+    under: list = []
+    for env in envs:
+        inner = getattr(env, "env", getattr(env, "unwrapped", env))
+        under += getattr(env, "envs", []) if inner is env else [inner]
+    layers = [env for env in envs if hasattr(env, "load_state_dict")]
+    scales = [RewardScale(env.return_rms) for env in envs if hasattr(env, "return_rms")]
+    return layers + (stateful(*under) if under else []) + scales
+
+
+def load_states(env: Any, states: list[dict]) -> None:
+    for layer, state in zip(stateful(env), states):
+        layer.load_state_dict(copy.deepcopy(state))
+
+
+class RewardScale:
+    """The statistics of Gymnasium's NormalizeReward, which has no state_dict()."""
+
+    def __init__(self, statistics: Any) -> None:
+        self.values = vars(statistics)
+        self.load_state_dict = self.values.update
+
+    def state_dict(self) -> dict:
+        return {name: float(x) for name, x in self.values.items()}
 
 
 def success_rate(rows: list[dict], prefix: str) -> dict:
@@ -915,11 +1184,39 @@ def success_rate(rows: list[dict], prefix: str) -> dict:
     return {f"{prefix}/success_rate": sum(said) / len(rows)} if said else {}
 
 
+def without_bounds(space: object) -> str:
+    """Box(-1.0, 1.0, (3,), float32) as (3,), float32). Weights fit whatever an observation's bounds are."""
+    return re.sub(r"Box\([^(]*", "", str(space))
+
+
 def checksums() -> dict:
     """Of each imported module that isn't installed, so that opening the run can notice an edit."""
-    files = {name: Path(str(getattr(module, "__file__", ""))) for name, module in sys.modules.copy().items()}
-    own = {name: file for name, file in files.items() if not re.search(r"-packages|/python3\.|^__", f"{name} {file}")}
-    return {name: zlib.crc32(file.read_bytes()) for name, file in own.items() if file.is_file()}
+    found = {}
+    for name, module in sys.modules.copy().items():
+        file = Path(str(getattr(module, "__file__", "")))
+        if not re.search(r"-packages|/python3\.|^__", f"{name} {file}") and file.is_file():
+            found[name] = zlib.crc32(file.read_bytes())
+    return found
+
+
+def definitions() -> dict:
+    """All that this file defines, with its classes' methods."""
+    found = globals().copy()
+    for name, owner in globals().items():
+        if isinstance(owner, type) and owner.__module__ == __name__:
+            found |= {f"{name}.{key}": x for key, x in vars(owner).items()}
+    return found
+
+
+def patched() -> list[str]:
+    """What a notebook or a program has replaced. script.py lacks such an edit, so loading must know of it."""
+    now = definitions()
+    return [name for name, original in AS_WRITTEN.items() if now.get(name) is not original]
+
+
+def as_json(value: object) -> Any:
+    """As it would come back from config.json."""
+    return json.loads(json.dumps(value, default=str))
 
 
 def read_config(folder: Path) -> dict:
@@ -931,14 +1228,16 @@ def read_config(folder: Path) -> dict:
 def whole(path: Path) -> Iterator:
     """A file to write, which appears whole or not at all."""
     partial = path.with_suffix(".partial")
-    with explain(f"Can't write {path}", "Free some disk space, and --resume."), contextlib.ExitStack() as stack:
-        stack.callback(partial.unlink, missing_ok=True)
+    with explain(f"Can't write {path}", "Free some disk space, and --resume."):
         path.parent.mkdir(exist_ok=True)
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file)
-        partial.replace(path)
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def set_up(args: Args) -> None:
@@ -952,14 +1251,15 @@ def set_up(args: Args) -> None:
     if args.compile or args.cudagraphs:
         gc.set_threshold(200_000)  # tracing makes millions of objects, and few are garbage
         torch.compiler.reset()  # earlier runs in this process would count as recompiles
+        # torch 2.13 and 2.14 trace an empty .grad as Dynamo's only None, which then turns into a gradient. Copy it.
         tensor: Any = torch._dynamo.variables.TensorVariable
         read_grad: Any = getattr(tensor, "method_attr_grad", None)
-        if "TensorVariable" in str(read_grad):  # torch's own, in 2.13 and 2.14: it gives out Dynamo's only None,
-            tensor.method_attr_grad = lambda *inputs: copy.copy(read_grad(*inputs))  # which then turns into a .grad
+        if "TensorVariable" in str(read_grad):  # it is still torch's own
+            tensor.method_attr_grad = lambda *inputs: copy.copy(read_grad(*inputs))
     torch.set_num_threads(args.num_threads)
     torch.backends.cudnn.allow_tf32 = False  # float32 convolutions, like the matmuls
-    np.empty(30_000_000, np.uint8)  # once glibc has freed a block this big, it keeps smaller ones for reuse
-    sys.path.append("")  # --env-id may name a module in the current folder
+    np.empty(30_000_000, np.uint8)  # SPEED: once glibc has freed a block this big, it keeps smaller ones for reuse
+    sys.path.append(os.getcwd())  # --env-id may name a module in the current folder
     seed_all(args.seed)
 
 
@@ -1001,9 +1301,12 @@ def explain(problem: str, mend: str) -> Iterator:
 def settle(args: Args, **defaults: bool) -> None:
     """Fill in the speed switches that weren't named, and check the flags that every script has."""
     cpu = torch.cpu.get_capabilities()
-    amd = args.device == "cpu" and "AMD" in str(cpu) and bool(cpu.get("avx512_bf16"))
-    defaults["onednn"] = amd and defaults.get("onednn", max(args.hidden_sizes, default=0) >= 256)  # small layers lose
-    defaults.update(cudagraphs=args.compile and "cuda" in args.device, fuse_thin=True, transposed=args.device == "cpu")
+    on_cpu = args.device == "cpu"
+    wide = max(args.hidden_sizes, default=0) >= 256  # small layers lose under oneDNN
+    amd = on_cpu and "AMD" in str(cpu) and bool(cpu.get("avx512_bf16"))
+    defaults["onednn"] = amd and defaults.get("onednn", wide)
+    defaults["cudagraphs"] = args.compile and "cuda" in args.device
+    defaults.update(fuse_thin=True, transposed=on_cpu)
     for name, on in defaults.items():
         if getattr(args, name) is None:
             setattr(args, name, on and not args.baseline)
@@ -1012,7 +1315,7 @@ def settle(args: Args, **defaults: bool) -> None:
     require(args, 1, 16_384, "hidden_sizes num_threads")
     if args.resume and not args.run_dir:
         raise UserError("--resume needs the run's folder. Add --run-dir.")
-    if repr(json.loads(json.dumps(args.env_kwargs, default=str))) != repr(args.env_kwargs):
+    if repr(as_json(args.env_kwargs)) != repr(args.env_kwargs):
         raise UserError("env_kwargs is saved as JSON, so give only Python's numbers, text, lists and dicts.")
 
 
@@ -1024,25 +1327,57 @@ def require(args: Args, low: float, high: float, names: str) -> None:
                 raise UserError(f"--{name.replace('_', '-')} is {value}. Choose a value from {low} to {high:.10g}.")
 
 
-def parse_args(argv: list[str], recall: bool = True) -> Args:
+def parse_args(argv: list[str]) -> Args:
     """tyro's parser, taught 1e6, JSON, and what wandb's sweeps write. A resumed run's flags are the defaults."""
-    readers: dict = {int: lambda word: int(f"{float(word):.17g}"), dict: json.loads}  # 1e6 is whole, and 1.5 isn't
+    readers: dict = {dict: json.loads}
+    readers[int] = lambda word: int(f"{float(word):.17g}")  # 1e6 is whole, and 1.5 isn't
     registry = tyro.constructors.ConstructorRegistry()
 
     @registry.primitive_rule
     def rule(info: Any) -> Any:
         if read := readers.get(info.type):
-            spec = tyro.constructors.PrimitiveConstructorSpec
-            return spec(1, info.type.__name__.upper(), lambda words: read(*words), lambda _: True, lambda x: [str(x)])
+            return tyro.constructors.PrimitiveConstructorSpec(
+                nargs=1,
+                metavar=info.type.__name__.upper(),
+                instance_from_str=lambda words: read(*words),
+                is_instance=lambda _: True,
+                str_from_instance=lambda value: [str(value)],
+            )
 
     words = [new for word in argv for new in respell(word)]
-    args = tyro.cli(Args, args=words, description=__doc__, config=[tyro.conf.DisallowNone], registry=registry)
-    if not recall or not args.resume or not Path(f"{args.run_dir}/config.json").exists():
-        return args
+    options: dict = {"args": words, "description": __doc__, "registry": registry, "config": [tyro.conf.DisallowNone]}
+    args = tyro.cli(Args, **options)
+    if args.resume and Path(f"{args.run_dir}/config.json").exists():
+        return tyro.cli(Args, default=recalled(args), **options)
+    return args
+
+
+def recalled(args: Args) -> Args:
+    """Each flag's default, which is the saved run's value unless the command line has changed it."""
     saved = read_config(Path(f"{args.run_dir}"))
-    names = [name for name, x in vars(args).items() if name not in PER_LAUNCH and saved.get(name) not in (None, str(x))]
-    kept = [f"--{name}={json.dumps(saved[name]) if type(saved[name]) is dict else saved[name]}" for name in names]
-    return parse_args(kept + argv, recall=False)
+    defaults = copy.copy(args)
+    for field in dataclasses.fields(args):
+        value = field.default_factory() if callable(field.default_factory) else field.default
+        name = field.name
+        untouched = getattr(args, name) == value and name not in PER_LAUNCH
+        if untouched and name in saved and saved[name] != as_json(value):
+            value = as_declared(saved[name], field.type)
+        setattr(defaults, name, value)
+    return defaults
+
+
+def as_declared(value: Any, kind: Any) -> Any:
+    """A value from config.json, as the type that its flag declares."""
+    if value is None:
+        return None
+    if isinstance(kind, types.UnionType):  # such as Path | None
+        kind = kind.__args__[0]
+    if isinstance(kind, enum.EnumType):
+        return kind[value.split(".")[-1]]
+    if hasattr(kind, "__dataclass_fields__"):
+        fields = dataclasses.fields(kind)
+        return kind(**{field.name: as_declared(value[field.name], field.type) for field in fields})
+    return kind(value) if isinstance(value, list) or kind is Path else value
 
 
 def respell(word: str) -> list[str]:
@@ -1055,6 +1390,8 @@ def respell(word: str) -> list[str]:
         return [f"--{name}", *re.findall(r"[^][', ]+", value)]
     return [re.sub(r"=\w+\.", "=", word) if "<enum" in kind else word]
 
+
+AS_WRITTEN = definitions()
 
 if __name__ == "__main__":
     train(parse_args(sys.argv[1:]))

@@ -15,29 +15,33 @@ from briskrl.common import files, loading
 
 SINGLE = "sac td3 dqn ppo dqn_atari ppo_atari ppo_lstm"
 VECTOR = "ppo_vector sac_vector"
+PIXELS = "dqn_atari ppo_atari"
 ALL = f"{SINGLE} {VECTOR}"
 RUN = "the run"
 RUN_LINE = "# -------- Below is the run:"  # from here to the end, all the scripts are the same text
 SHARED = [  # top-level definitions, and the scripts in which they are the same text
-    ("speed_up one_graph inductor CudaGraph Optimizer use_onednn", ALL),
+    ("speed_up give_up_the_graph one_graph inductor CudaGraph Optimizer use_onednn", ALL),
     ("refuse_host_work", SINGLE),
     ("on_arrays", "sac td3 dqn"),
     ("on_arrays", "ppo dqn_atari ppo_atari ppo_lstm"),
     ("Episodes flat", "sac td3 dqn ppo ppo_lstm"),
-    ("Episodes Encoder make_frames Serve AtariRules", "dqn_atari ppo_atari"),
-    ("play", "sac td3 dqn dqn_atari"),
-    ("in_numpy Array MLP as_numpy", "dqn ppo ppo_atari ppo_lstm"),
-    ("scaled", "sac td3 ppo ppo_atari ppo_lstm"),
+    ("Episodes Encoder make_frames channels_first make_game NoOps Serve open_envs suits_threads", PIXELS),
+    ("InTurn InThreads play", PIXELS),
+    ("use_tf32", f"{PIXELS} {VECTOR}"),
+    ("play", "sac td3 dqn ppo ppo_lstm"),
+    ("play_episode", "sac td3 dqn dqn_atari"),
+    ("in_numpy Array MLP as_numpy", "dqn ppo ppo_lstm"),
+    ("Scaled", "sac td3 ppo ppo_atari ppo_lstm"),
     ("from_zero", "dqn dqn_atari ppo ppo_atari ppo_lstm"),
     ("polyak", "sac td3 dqn dqn_atari sac_vector"),
     ("Replay", "sac td3"),
     ("make_env", "sac td3"),
     ("mlp Critics is_plain_mlp batched_forward", "sac td3 sac_vector"),
     ("Actor", "sac sac_vector"),
-    ("action_units Normalizer gae learn", "ppo ppo_atari ppo_lstm"),
+    ("action_units Normalizer merged gae learn", "ppo ppo_atari ppo_lstm"),
     ("linear annealed_rate", "ppo ppo_atari ppo_lstm ppo_vector"),
     ("make_env Normalizer in_a_graph whole_step Envs as_tensor entries actor_width open_envs prepare_workers", VECTOR),
-    ("refuse_host_work start play", VECTOR),
+    ("refuse_host_work as_column unwrap ToEnv Tally start play", VECTOR),
 ]
 
 

@@ -27,12 +27,14 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--inductor", action="store_true", help="build kernels in the tests that otherwise only trace")
-    parser.addoption("--all", action="store_true", help="run every case of the tests that are marked quick")
+    parser.addoption("--all", action="store_true", help="also run the slow tests, and every case of the quick ones")
 
 
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
         quick = item.get_closest_marker("quick")
+        if item.get_closest_marker("slow"):
+            return False
         return not quick or any(fnmatch.fnmatch(item.callspec.id, pattern) for pattern in quick.args)
 
     if not config.getoption("--all"):

@@ -1,5 +1,6 @@
 """Environments whose right answers can be worked out by hand."""
 
+import multiprocessing
 import os
 import random
 import sys
@@ -21,6 +22,7 @@ ACTIONS = {
     "matrix": spaces.Box(2, 3, (2, 3)),
     "scalar": spaces.Box(0, 1, ()),
     "integer": spaces.Box(-2, 5, (2,), np.int32),
+    "bits": spaces.Box(0, 1, (2,), np.int64),
     "unbounded": spaces.Box(-np.inf, np.inf, (2,)),
     "half-bounded": spaces.Box(0, np.inf, (2,)),
     "huge": spaces.Box(-FLOAT_MAX, FLOAT_MAX, (2,)),
@@ -32,6 +34,7 @@ OBSERVATIONS = {
     "scalar": spaces.Box(0, 1, ()),
     "bytes": spaces.Box(0, 255, (2, 2), np.uint8),
     "nested bytes": spaces.Dict(a=spaces.Tuple([spaces.Box(0, 255, (2, 2), np.uint8)])),
+    "film": spaces.Box(0, 255, (4, 84, 84, 3), np.uint8),
     "sequence": spaces.Sequence(spaces.Discrete(2)),
 }
 
@@ -96,7 +99,7 @@ class Masked(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.mask = self.np_random.permutation(np.int8([1, 1, 0, 0]))
+        self.mask = np.int8([1, *self.np_random.permutation([1, 0, 0])])  # normalising would spoil the first
         return {"mask": self.mask, "obs": np.zeros(2, np.float32)}, {}
 
     def step(self, action):
@@ -278,11 +281,14 @@ class Reach(gym.Env):
     """Five steps along a line, towards a goal that is out of reach."""
 
     line = spaces.Box(-9, 9, (1,))
-    observation_space = spaces.Dict(achieved_goal=line, desired_goal=line, observation=line)
-    action_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, discrete=False):
+        keys = ("observation", "desired_goal", "achieved_goal")  # which Gymnasium keeps in this order
+        self.observation_space = spaces.Dict([(key, self.line) for key in keys])
+        self.action_space = spaces.Discrete(3, start=-1) if discrete else spaces.Box(-1, 1, (1,))
 
     def observe(self):
-        return {"achieved_goal": self.at, "desired_goal": np.float32([9]), "observation": self.at}
+        return {"achieved_goal": self.at, "desired_goal": np.float32([9]), "observation": -self.at}
 
     def compute_reward(self, achieved, desired, info):
         return -float(abs(achieved - desired).item() > 0.05)
@@ -292,7 +298,7 @@ class Reach(gym.Env):
         return self.observe(), {}
 
     def step(self, action):
-        self.at = self.at + action
+        self.at = self.at + np.float32(action)
         return self.observe(), self.compute_reward(self.at, 9, {}), False, False, {}
 
 
@@ -416,3 +422,101 @@ class Curriculum(Counter):
 
 for env in (Learner, Precise, Massless, Exploding, Curriculum):
     gym.register(f"{env.__name__}-v0", env, disable_env_checker=True)
+
+
+class Wanderer(Counter):
+    """Moves into a folder of its own when it is made, and again at each reset."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.reset()
+
+    def reset(self, **kwargs):
+        os.makedirs("simulator", exist_ok=True)
+        os.chdir("simulator")
+        return super().reset(**kwargs)
+
+
+class Flaky(Counter):
+    """Breaks once in 40 steps, by its own seeded generator."""
+
+    def step(self, action):
+        if self.np_random.random() < 1 / 40:
+            raise OSError("the simulator broke")
+        return super().step(action)
+
+
+class Forker(Counter):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        context = multiprocessing.get_context("fork")
+        ready = context.Event()
+        self.helper = context.Process(target=lambda: ready.set() or time.sleep(60), daemon=True)
+        self.helper.start()
+        ready.wait()
+
+    def close(self):
+        self.helper.terminate()
+        self.helper.join(10)
+        assert not self.helper.is_alive()
+
+
+class Levelled(Counter):
+    """Its level, which is its reward, rises at each step up to 10. Its state exists only after a reset."""
+
+    def reset(self, **kwargs):
+        self.level = getattr(self, "level", [0])
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        self.pay = self.level[0]
+        self.level[0] = min(self.pay + 1, 10)
+        return super().step(action)
+
+    def state_dict(self):
+        return {"level": self.level[0]}
+
+    def load_state_dict(self, state):
+        self.level[0] = state["level"]
+
+
+class Bonus(gym.Wrapper):
+    """Another layer with a state: 100 more a step, from its tenth on."""
+
+    steps = 0
+
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        self.steps += 1
+        return obs, reward + 100 * (self.steps > 9), *rest
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
+
+
+class StubbornLives(Lives):
+    """As Stable-Baselines3's wrapper for lives: until the game is over, not even a seed starts another."""
+
+    def reset(self, **kwargs):
+        return super().reset()
+
+
+class Counted(Counter):
+    """Counts how many are open. The third can't start."""
+
+    open = 0
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        assert Counted.open < 2, "no licence"
+        Counted.open += 1
+        self.close = lambda: setattr(Counted, "open", Counted.open - 1)
+
+
+for env in (Wanderer, Flaky, Forker, Levelled, Counted):
+    gym.register(f"{env.__name__}-v0", env, disable_env_checker=True)
+gym.register("TwoStates-v0", lambda **kwargs: Bonus(Levelled(**kwargs)), disable_env_checker=True)
+gym.register("StubbornLives-v0", lambda **kwargs: StubbornLives(**kwargs), disable_env_checker=True)

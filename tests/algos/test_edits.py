@@ -109,6 +109,7 @@ def test_a_changed_run_ends_at_its_baseline_s_weights(name, lines, tmp_path, tra
     )  # the reset reached the optimizer's count
 
 
+@pytest.mark.slow
 def test_inductor_follows_a_weight_with_new_strides(tmp_path):
     script = with_changes("dqn", tmp_path, {135: CHANGES["new strides"]}, prepare="pass")
     assert faults(script, CASES["dqn"][1], "compile", updates=16) == []
@@ -123,7 +124,7 @@ def test_a_patched_layer_of_one_critic_is_followed(tmp_path, trace_only):
 def test_a_tensor_rebound_at_every_step_is_followed_or_stops_capture(tmp_path, trace_only):
     noisy = dict.fromkeys(range(200), "net[-1].shift = torch.randn_like(net[-1].shift)")
     (message,) = faults(with_changes("dqn", tmp_path, noisy), CASES["dqn"][1], "compile", "cudagraphs", updates=16)
-    assert "a new tensor at every call" in message and "copy_()" in message
+    assert "shift is a new tensor at every call" in message and "copy_()" in message
 
 
 def test_a_value_that_keeps_recompiling_is_named(tmp_path):

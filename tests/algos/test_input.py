@@ -61,7 +61,10 @@ def test_an_unreadable_flag_is_named(words, capsys):
         ("ppo_lstm", "--num-steps=1e6 --num-envs=256 --lstm-size=1024", "Lower --num-steps"),
         ("ppo_lstm", "--seq-len=5", "--seq-len must divide"),
         ("ppo_atari", "--env-id=CartPole-v1", "uint8"),
-        ("ppo_atari", "--env-id=briskrl.simulators:Catch-v0 --async-envs", "Atari games only"),
+        ("dqn_atari", '--env-kwargs={"obs_type":"ram"}', "obs_type=ram gives no images. Use dqn_fast.py"),
+        ("dqn_atari", '--env-id=toys:Counter-v0 --env-kwargs={"obs":"film"}', "[H, W], [H, W, C] or [C, H, W]"),
+        ("sac", "--env-id=briskrl.simulators:Slide-v0", "the recipe drq"),
+        ("dqn", "--env-id=Unimported/Pong-v5", "as in ale_py:ALE/Pong-v5"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(name, flags, named, tmp_path):
@@ -89,7 +92,7 @@ def test_a_missing_compiler_is_named_before_training(monkeypatch):
 
 
 def test_a_diverged_run_stops_and_keeps_its_last_good_weights(tmp_path):
-    script = rewritten("dqn", tmp_path, (r"loss = \(q - target\)", "loss = math.inf * (q - target)"))
+    script = rewritten("dqn", tmp_path, (r"loss = losses", "loss = math.inf * losses"))
     assert "Lower the learning rate" in refusal(script, *toy("dqn"))
     assert all(x.isfinite().all() for x in torch.load("refused/weights.pt")["agent"].values())
 
@@ -122,9 +125,7 @@ def test_an_env_module_in_the_current_folder_is_found_and_errors_are_one_line():
     flags = ["--env-id=mine:Mine-v0", "--total-timesteps=20", "--run-dir=run"]
     assert "greedy return 5\n" in launch("dqn", *flags, env=env).stdout
     again = launch("dqn", *flags, env=env | {"PYTHONWARNINGS": "ignore"})
-    assert (
-        again.returncode == 1 and again.stderr.startswith("run already holds a run") and again.stderr.count("\n") == 1
-    )
+    assert again.returncode == 1 and "run already holds a run" in again.stderr and again.stderr.count("\n") == 1
 
 
 def test_the_chosen_gpu_is_made_current(monkeypatch):

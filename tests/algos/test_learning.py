@@ -20,7 +20,8 @@ TASKS = {  # flags, and the greedy return to beat
     "ppo_lstm": (f"{CUE} --total-timesteps 6000 --seq-len 8 --lstm-size 16", 0.99),
     "ppo_atari": (f"{CATCH} --total-timesteps 4096 --num-steps 16", 0.8),
     "dqn_atari": (
-        f"{CATCH} --total-timesteps 3000 --learning-starts 300 --buffer-size 5000 --target-network-frequency 100",
+        f"{CATCH} --total-timesteps 3000 --learning-starts 300 --buffer-size 5000 --target-network-frequency 100"
+        " --num-envs 8",
         0.8,
     ),
 }
@@ -32,7 +33,7 @@ def greedy_return(name, flags, folder):
 
 
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.quick("sac", "td3", "dqn", "ppo box")
+@pytest.mark.quick("sac", "td3", "dqn", "ppo box", "ppo_lstm", "*_atari")
 def test_learns(task, tmp_path):
     flags, bar = TASKS[task]
     assert greedy_return(task.split()[0], flags, tmp_path) > bar

@@ -25,7 +25,7 @@ def test_every_eager_mode_and_capture_match_the_baseline(case):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.quick("sac")
+@pytest.mark.quick("sac", "td3", "ppo")  # test_fast_path.py builds DQN's, and test_vector.py a vector script's
 def test_compiling_matches_the_baseline_in_one_graph(case):
     script, flags = CASES[case]
     (row,) = check.check(check.Options(script, ("compile+batched_values" if case == "sac" else "compile",)), flags)

@@ -65,8 +65,8 @@ def test_torch_s_optimizers_train_at_the_baseline_s_weights(name, tmp_path, trac
 
 
 def test_a_scheduler_drives_torch_s_optimizer_under_compile(tmp_path, capsys):
-    make = r"\g<0>    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(agent.optimizer, 18)\n"
-    edits = [(r"^    agent = Agent.*\n", make), (r"^( +)stats \|= update.*\n", r"\g<0>\1schedule.step()\n")]
+    make = r"\g<0>        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(agent.optimizer, 18)\n"
+    edits = [(r"^ +agent = Agent.*\n", make), (r"^( +)stats \|= update.*\n", r"\g<0>\1schedule.step()\n")]
     script = with_torch_optimizers("dqn", tmp_path, *edits)
     eager, compiled = (train(script, mode, *toy("dqn"), f"--{mode}") for mode in ("baseline", "compile"))
     torch.testing.assert_close(compiled.state_dict(), eager.state_dict(), rtol=0, atol=1e-6)

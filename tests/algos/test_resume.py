@@ -27,6 +27,7 @@ from helpers import (
     refusal,
     rewritten,
     rows,
+    saved_parts,
     saving_at_each_step,
     saving_often,
     small,
@@ -48,7 +49,7 @@ def test_a_resume_restores_every_part_and_goes_on(name):
     start = module.Run.start
     module.Run.start = lambda run, *inputs, **parts: start(run, *inputs, **parts) or restored.update(checkpoint("run"))
     train(module, "run", "--resume", "--total-timesteps=144")
-    assert_same(*[{key: x for key, x in state.items() if key != "run"} for state in (restored, before)])
+    assert_same(*map(saved_parts, (restored, before)))
     assert restored["run"][:2] == before["run"][:2] and restored["run"][2] > before["run"][2]
     assert checkpoint("run")["global_step"] == 144 and rows("run")[: len(log)] == log
 
@@ -137,7 +138,7 @@ def test_an_env_that_blows_up_spoils_no_checkpoint(name):
     before = checkpoint("run")
     Path("explode").touch()
     assert "NaN or infinite" in refusal(name, "--resume", "--total-timesteps=96", folder="run")
-    assert_same(*[{key: x for key, x in state.items() if key != "run"} for state in (checkpoint("run"), before)])
+    assert_same(*map(saved_parts, (checkpoint("run"), before)))
     Path("explode").unlink()
     train(name, "run", "--resume")
     assert column("run", "global_step") == sorted(column("run", "global_step")) and rows("run")[-1]["global_step"] == 96
@@ -239,7 +240,7 @@ def test_two_quick_signals_cut_neither_the_step_nor_the_save(name, number, tmp_p
 
 
 def test_a_later_ctrl_c_leaves_a_step_that_hangs(tmp_path):
-    hang = "signal.raise_signal(2); run.signalled_at -= 3; signal.raise_signal(2); time.sleep(900)"
+    hang = "signal.raise_signal(2); run.stop.give_up_at -= 3; signal.raise_signal(2); time.sleep(900)"
     with pytest.raises(SystemExit, match="130"):
         train(rewritten("dqn", tmp_path, at(24, hang)), "run", *toy("dqn"))
 

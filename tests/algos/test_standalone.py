@@ -1,8 +1,11 @@
 """Each script stands alone, and the copies between scripts stay identical."""
 
 import ast
+import collections
+import io
 import shutil
 import sys
+import tokenize
 import tomllib
 
 import pytest
@@ -13,14 +16,32 @@ from briskrl.common import loading
 from briskrl.common.loading import HOME as ROOT
 from briskrl.common.loading import find
 
-LINES = {"sac": 1060, "td3": 1034, "dqn": 1036, "ppo": 1228, "ppo_vector": 1350, "sac_vector": 1352}
-LINES |= {"dqn_atari": 1071, "ppo_atari": 1354, "ppo_lstm": 1283}
+MOST_TOKENS = {"sac": 11_400, "td3": 11_100, "dqn": 10_900, "ppo": 13_000, "ppo_vector": 14_900, "sac_vector": 14_700}
+MOST_TOKENS |= {"dqn_atari": 13_300, "ppo_atari": 14_500, "ppo_lstm": 13_800}
+
+
+def tokens_by_line(source):
+    """Names, numbers, strings and operators. Comments and docstrings are free, and an f-string is one token."""
+    nodes = list(ast.walk(ast.parse(source)))
+    prose = [node for node in nodes if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)]
+    free = {line for node in prose for line in range(node.lineno, node.end_lineno + 1)}
+    counts, depth = collections.Counter(), 0
+    for token in tokenize.generate_tokens(io.StringIO(source).readline):
+        kind = tokenize.tok_name[token.type]
+        counted = kind in ("NAME", "NUMBER", "STRING", "OP", "FSTRING_START") and not depth
+        counts[token.start[0]] += counted and token.start[0] not in free
+        depth += (kind == "FSTRING_START") - (kind == "FSTRING_END")
+    return +counts
 
 
 @pytest.mark.parametrize("name", [*ALL, *VECTOR])
-def test_a_script_only_gets_shorter(name):
-    """Pay for a new line with a cut. After a cut, lower the number."""
-    assert len(find(name).read_text().splitlines()) == LINES[name]
+def test_a_script_is_neither_long_nor_packed(name):
+    source = find(name).read_text()
+    counts = tokens_by_line(source)
+    assert counts.total() <= MOST_TOKENS[name]
+    assert round(counts.total() / len(counts), 1) <= 11 and sum(count > 30 for count in counts.values()) <= 3
+    classes = [node for node in ast.parse(source).body if isinstance(node, ast.ClassDef)]
+    assert max(node.end_lineno - node.lineno + 1 for node in classes) <= 125
 
 
 def test_shared_text_is_the_same():

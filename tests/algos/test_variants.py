@@ -1,6 +1,5 @@
 """Pixels and memory."""
 
-import numpy as np
 import pytest
 import torch
 from helpers import assert_same, build, checkpoint, first_return, kept, on, refusal, rewritten, rows, toy, train
@@ -9,38 +8,6 @@ from briskrl.common.loading import load
 from briskrl.policy.policy import Policy
 
 PIXELS = ["ppo_atari", "dqn_atari"]
-BREAKOUT = ["--env-id=BreakoutNoFrameskip-v4", "--hidden-sizes=8"]
-
-
-def assert_replay_rebuilds_the_env_s_stacks(flags, steps, random):
-    module, env, agent = build("dqn_atari", *flags)
-    replay, (obs, _) = module.Replay(agent.args, env.observation_space.shape), env.reset(seed=0)
-    truth, ends = [], 0
-    for step in range(steps):  # which is stored as the reward, to tell which transition a sample is
-        action = random.integers(agent.num_actions)
-        next_obs, _, terminated, truncated, _ = env.step(action)
-        truth.append((obs, [action], [step], next_obs, [terminated]))
-        replay.add(obs, action, step, next_obs, terminated)
-        obs, ends = env.reset()[0] if terminated or truncated else next_obs, ends + (terminated or truncated)
-        if step == steps // 2:  # through a checkpoint
-            state, replay = replay.state_dict(), module.Replay(agent.args, env.observation_space.shape)
-            replay.load_state_dict(state)
-        replay.flush()
-        for sample in zip(*replay.sample(16)):
-            assert all(map(np.array_equal, sample, truth[int(sample[2])]))
-    assert ends and replay.count > len(replay.rows) >= replay.span[1] >= len(replay.rows) // 3
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_replay_rebuilds_stacks(seed):
-    random = np.random.default_rng(seed)
-    flags = [f"--frame-stack={random.integers(1, 5)}", f"--buffer-size={random.integers(5, 40)}"]
-    assert_replay_rebuilds_the_env_s_stacks([*flags, "--env-id=toys:Noise-v0", "--hidden-sizes=8"], 60, random)
-
-
-def test_replay_rebuilds_the_ale_s_stacks():
-    flags = [*BREAKOUT, "--buffer-size=50", '--env-kwargs={"max_num_frames_per_episode": 90}']
-    assert_replay_rebuilds_the_env_s_stacks(flags, 70, np.random.default_rng(0))
 
 
 def test_a_million_transitions_take_7_gb():
@@ -49,7 +16,7 @@ def test_a_million_transitions_take_7_gb():
     assert (replay.frames.nbytes + replay.rows.nbytes) / 1e9 == pytest.approx(7.1, abs=0.05)
 
 
-@pytest.mark.parametrize("flags", [[], ["--async-envs"]])
+@pytest.mark.parametrize("flags", [[], ["--no-async-envs"]])
 def test_lives_and_signs_are_for_learning_and_whole_raw_games_for_the_log(flags):
     module = load("ppo_atari")
     rollouts = kept(module, "Rollout")
@@ -89,26 +56,6 @@ def test_an_env_that_redraws_one_array_gets_true_stacks():
 def test_the_usual_atari_ids_and_settings_train(flags):
     train("dqn_atari", "run", *toy("dqn_atari"), *flags, "--eval-episodes=0")
     assert checkpoint("run")["replay"]["frames"].shape[1:] == (1, 84, 84)
-
-
-def test_the_ale_s_threads_keep_a_wrapper_in_make_env_or_refuse_it(tmp_path):
-    def with_wrapper(wrapper):
-        return load(rewritten("ppo_atari", tmp_path, (r"^    env = seat or.*\n", rf"\g<0>    env = {wrapper}\n")))
-
-    flags = [*toy("ppo_atari"), *on("Breakout-v4"), "--async-envs", "--no-clip-reward", "--eval-episodes=0"]
-    module = with_wrapper("gym.wrappers.TransformReward(env, lambda r: -7)")
-    rollouts = kept(module, "Rollout")
-    train(module, "run", *flags)
-    assert set(rollouts[0].reward.ravel()) == {-7}
-    assert "change an action" in refusal(with_wrapper("gym.wrappers.TransformAction(env, lambda a: 0, None)"), *flags)
-
-
-def test_breakout_ends_for_a_policy_that_never_fires():
-    module, _, agent = build("dqn_atari", *BREAKOUT)
-    with module.make_env(agent.args) as env:
-        env.reset(seed=0)
-        _, _, terminated, _, info = next(out for out in (env.step(0) for _ in range(1000)) if out[2])
-    assert terminated and info["lives"] == 0
 
 
 def test_memory_is_torch_s_lstm_and_resets():

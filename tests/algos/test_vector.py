@@ -27,11 +27,12 @@ from helpers import (
     wrapped,
 )
 
+import briskrl
+from briskrl import command as cli
 from briskrl.check import check, standin
 from briskrl.common.arguments import mode_flags
 from briskrl.common.loading import HOME as ROOT
 from briskrl.common.loading import load
-from briskrl.policy import evaluate
 
 HABITS = {
     f"{arrays}-{mode}": {"arrays": arrays, "mode": mode, "overwrites": arrays != "jax"}
@@ -201,7 +202,7 @@ def test_returns_are_the_env_s_own_under_a_reward_wrapper(recorder, tmp_path):
     _, rollout = run(script, *counting("ppo", mode="NextStep"), "--eval-episodes=6")
     assert set(rollout.reward[rollout.real > 0].tolist()) == {7}
     assert column("run", "charts/episodic_return") == pytest.approx([(4 * 606 + 3 * 1512 + 2 * 2820) / 18])
-    assert column("run", "eval/return_mean") == [np.mean(evaluate.SavedRun("run").evaluate(6))] == [823]
+    assert column("run", "eval/return_mean") == [np.mean(briskrl.SavedRun("run").evaluate(6))] == [823]
 
 
 @pytest.mark.parametrize(
@@ -406,7 +407,7 @@ kernel.register_fake(torch.empty_like)
     ("line", "named"),
     [
         ("over = over | bool(over.any())", "`over = over | bool(over.any())`"),
-        ("self.speed = self.speed + 0", "a new tensor at every call"),
+        ("self.speed = self.speed + 0", "is a new tensor at every call"),
         ("over = torch.ops.simulator.kernel(over)", "on its own stream"),
     ],
 )
@@ -446,7 +447,8 @@ def test_65536_envs_train(name, tmp_path):
     size = 65_536 * 2
     flags = ["--num-envs=65536", f"--total-timesteps={size}", *["--num-steps=2"] * ("ppo" in name)]
     train(name, "run", *counting(name), *flags)
-    assert sum(row.get("charts/episodes", 0) for row in rows(tmp_path / "run")) == 21_846  # every third
+    assert sum(row.get("charts/episodes", 0) for row in rows(tmp_path / "run")) == 0  # only the shortest have ended
+    assert column(tmp_path / "run", "charts/return_so_far")[-1] == pytest.approx(2 * 100 * 32_767.5 + 3, rel=1e-4)
     assert json.loads((tmp_path / "run/config.json").read_text())["num_envs"] == 65_536
 
 
@@ -462,3 +464,24 @@ def test_the_precision_is_float32_unless_asked_and_is_put_back(flag, trace_only)
     module.learn = watched
     train(module, "run", *counting("ppo"), flag)
     assert seen == [True] and torch.get_float32_matmul_precision() == "highest"
+
+
+def test_a_run_that_ends_before_its_first_episodes_do_reports_its_evaluation(capsys):
+    flags = [*counting("ppo"), "--num-steps=3", "--num-minibatches=1", "--total-timesteps=18", "--eval-episodes=6"]
+    train("ppo_vector", "run", *flags)
+    assert rows("run", "charts/episodic_return") == []
+    cli.main(["report", "run", "--out=report"])
+    assert json.loads(Path("report/summary.json").read_text())["rows"][0]["mean"] == 823
+    assert "this report is of eval/return_mean" in capsys.readouterr().out
+
+
+def test_a_row_s_return_is_a_mean_of_half_as_many_episodes_as_envs_at_least():
+    train("sac_vector", "run", *counting("sac"), "--log-every=6")
+    counts = column("run", "charts/episodes")
+    assert min(counts) >= 3 and sum(counts) == 26 and len(counts) < 9  # a step on which two end waits for the next
+
+
+def test_the_reward_s_scale_is_the_spread_of_each_step_s_discounted_return():
+    agent, rollout = run("ppo_vector", *counting("ppo"), "--num-steps=3", "--num-minibatches=1", "--gamma=0.5")
+    returns = [sum(0.5**k * (100 * i + t + 1 - k) for k in range(t + 1)) for i, _, t, *_ in truth()]
+    assert agent.return_norm.var.item() == pytest.approx(np.var(returns), rel=1e-4)
