@@ -24,6 +24,6 @@ def __getattr__(name: str) -> Any:
     """SavedRun, which imports torch only when it is asked for."""
     if name != "SavedRun":
         raise AttributeError(name)
-    from .policy.evaluate import SavedRun
+    from .policy.saved_run import SavedRun
 
     return SavedRun

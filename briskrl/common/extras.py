@@ -6,6 +6,7 @@ from .errors import UserError
 
 _EXTRAS = {"matplotlib": "bench", "scipy": "bench", "submitit": "slurm", "imageio": "video", "mujoco": "mujoco"}
 _EXTRAS |= dict.fromkeys(("onnx", "onnxscript", "onnxruntime"), "export") | {"ale_py": "atari"}
+_EXTRAS["mujoco_playground"] = "playground"
 _EXTRAS |= dict.fromkeys(("stable_baselines3", "sb3_contrib", "sbx", "rsl_rl", "jax"), "peers") | {"rltools": "rltools"}
 
 

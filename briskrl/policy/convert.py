@@ -75,14 +75,18 @@ def _require_same_policy(folder: Path, copy: Path, script: Path) -> None:
 def main(options: Options) -> None:
     if options.out.exists():
         raise UserError(f"{options.out} exists. Name a new folder.")
-    script = loading.find(options.script or legacy.algorithm(logs.read_config(options.run)))
+    config = logs.read_config(options.run)
+    if not options.script:
+        saved.refuse_patched(options.run, config)
+    script = loading.find(options.script or legacy.algorithm(config))
     try:
         options.out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=options.out.parent) as scratch:
             draft = Path(scratch, "run")
             draft.mkdir()
             _copy(options.run, script, draft)
-            _require_same_policy(options.run, draft, script)
+            if not saved.patched(config):  # or its own script is no measure
+                _require_same_policy(options.run, draft, script)
             draft.rename(options.out)
     except OSError as error:
         raise UserError(f"Can't write {options.out} ({error}). Mend that, and run this again.") from error

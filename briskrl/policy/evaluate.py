@@ -1,165 +1,13 @@
 """Evaluate or film a saved run, its snapshots, or a folder of runs, each with its own flags and copy of the script."""
 
-import contextlib
 import dataclasses
-import json
 import shlex
-import sys
-import warnings
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import torch
-import tyro
-from gymnasium.error import DependencyNotInstalled
-from tqdm import tqdm
-
-from ..common import files, processes
-from ..common.errors import USER_ERRORS, UserError
+from ..common.errors import UserError
 from ..runs import logs, saved
-from . import playing, tracking
-from .policy import Policy
-
-
-@dataclasses.dataclass
-class Options:
-    run: tyro.conf.Positional[Path]  # a run, or a folder of runs; each script.py is executed, so trust it as any code
-    episodes: int | None = None  # the run's --eval-episodes by default, or 20
-    video: Path | None = None  # a folder for a film of the first episode
-    script: str | None = None  # use this script instead of the folder's copy
-    device: str = "cpu"
-    sample: bool = False  # act as in training, where the default is greedy
-    epsilon: float = 0.0  # the chance of a uniformly random action
-    snapshots: bool = False  # play every saved step, and keep the results in the run for `report`
-    step: str | None = None  # a saved step, or best; the last by default
-    env_id: str | None = None  # play on this env instead
-    env_kwargs: str = "{}"  # JSON, added to the run's own
-    max_steps: int | None = None  # where an episode is cut off; the run's --eval-max-steps by default, or 10,000
-    jobs: int = 0  # processes; 0 is one per core
-    track: bool = False  # as --snapshots, and send each run's curve to wandb, in that run's group
-
-
-class SavedRun:
-    """A run's `agent` and `args`, and the env that the agent acts in."""
-
-    def __init__(self, folder: str | Path, device: str = "cpu", script: str | None = None) -> None:
-        self.policy = Policy(folder, device=device, script=script)
-        self.module = self.policy.run.module
-        self.args = self.policy.run.args
-        self.step = self.policy.run.step
-
-    @property
-    def agent(self) -> Any:
-        return self.policy.layers.run.agent
-
-    def make_env(self, **kwargs: Any) -> Any:
-        return self.policy.make_agent_env(**kwargs).env
-
-    def evaluate(self, episodes: int, video: Path | None = None) -> list[float]:
-        """Each episode's return, on the seeds of the run's own evaluation."""
-        max_steps = getattr(self.args, "eval_max_steps", 10_000)
-        played = list(playing.episodes(self.policy, episodes, max_steps, video))
-        if cut := sum(episode.cut for episode in played):
-            warnings.warn(f"{cut} episodes were cut off at {max_steps:,} steps.", stacklevel=2)
-        return [episode.total for episode in played]
-
-
-@dataclasses.dataclass
-class _Job:
-    """One saved step of one run."""
-
-    options: Options
-    folder: Path
-    step: int
-    episodes: int
-    max_steps: int
-    prefix: str  # of its metrics' names
-    seconds: float = 0.0  # that training took to reach the step
-    checksum: int | None = None  # of its weights
-    alone: bool = False  # so it shows its own progress
-
-    @property
-    def method(self) -> dict[str, int]:
-        return {"episodes": self.episodes, "max_steps": self.max_steps}
-
-
-def _env_kwargs(options: Options) -> dict[str, Any]:
-    try:
-        return dict(json.loads(options.env_kwargs))
-    except (ValueError, TypeError):
-        raise UserError("""Can't read --env-kwargs. Write it as JSON: --env-kwargs '{"g": 9.81}'.""") from None
-
-
-def _prefix(options: Options) -> str:
-    """`eval` for a run's own greedy evaluation. Any other is kept apart, under a name that says how it differs."""
-    changes = [options.env_id] if options.env_id else []
-    changes += [f"{name}={value!r}" for name, value in sorted(_env_kwargs(options).items())]
-    changes += ["sampled"] * options.sample
-    changes += [f"{name}={getattr(options, name)}" for name in ("epsilon", "script") if getattr(options, name)]
-    return f"eval-{','.join(changes)}" if changes else "eval"
-
-
-def _jobs(options: Options, folder: Path) -> tuple[list[_Job], int]:
-    """What is to be played of this run, and how many steps are done already."""
-    config = logs.read_config(folder)
-    episodes = options.episodes or config.get("eval_episodes") or 20
-    max_steps = options.max_steps or config.get("eval_max_steps", 10_000)
-    steps = saved.saved_steps(folder) if options.snapshots else [saved.choose(folder, options.step)[0]]
-    jobs = [_Job(options, folder, step, episodes, max_steps, _prefix(options)) for step in steps]
-    if not options.snapshots:
-        return jobs, 0
-    kept = logs.evaluations(folder, f"{_prefix(options)}/return_mean")
-    todo = [job for job in jobs if not job.method.items() <= kept.get(job.step, {}).items()]
-    if todo:
-        points = logs.read(folder / "metrics.jsonl", [logs.TIME]).points[logs.TIME]
-        for job in todo:
-            job.checksum = logs.checksum(folder, job.step)
-            job.seconds = float(np.interp(job.step, [0, *points[:, 0]], [0, *points[:, 1]]))
-    return todo, len(jobs) - len(todo)
-
-
-def _run(job: _Job) -> tuple[dict[str, float] | str, list[str]]:
-    """The job's results or else its error, and its warnings. It may be in another process."""
-    options = job.options
-    torch.set_num_threads(1)
-    with warnings.catch_warnings(record=True) as caught:
-        try:
-            own = {} if options.env_id else logs.read_config(job.folder).get("eval_env_kwargs", {})
-            changes = (job.step, options.env_id, own | _env_kwargs(options))
-            policy = Policy(job.folder, options.sample, options.epsilon, options.device, options.script, *changes)
-            played = playing.episodes(policy, job.episodes, job.max_steps, options.video)
-            bar = tqdm(played, total=job.episodes, unit=" episodes", leave=False, disable=None if job.alone else True)
-            outcome: dict[str, float] | str = playing.summary(list(bar))
-        except DependencyNotInstalled as error:
-            outcome = f"Can't film: {error}. Or run pip install 'briskrl[video]'."
-        except tuple(USER_ERRORS) as error:
-            outcome = str(error)
-    notes = [str(warning.message) for warning in caught]
-    return outcome, [note for note in notes if "policy.make_env()" not in note]  # which is the env that it played
-
-
-def _line(job: _Job, summary: dict[str, float]) -> str:
-    options = job.options
-    kind = f"epsilon {options.epsilon}" if options.epsilon else "sampled" if options.sample else "greedy"
-    line = f"step {job.step}: {kind} return {summary['return_mean']:.5g} +/- {summary['return_std']:.4g}"
-    line += f", {summary['played']} episodes"
-    if "success_rate" in summary:
-        line += (
-            f", success rate {summary['success_rate']:.2f} at the end, {summary['ever_success_rate']:.2f} at any step"
-        )
-    if summary["cut"]:
-        line += f", {summary['cut']} cut off at {job.max_steps:,} steps (raise --max-steps)"
-    return line
-
-
-def _keep(job: _Job, summary: dict[str, float]) -> None:
-    row = {logs.STEP: job.step, logs.TIME: job.seconds, "checksum": job.checksum, **job.method}
-    row |= {f"{job.prefix}/{name}": value for name, value in summary.items()}
-    path = job.folder / logs.EVALUATIONS
-    earlier = path.read_text().splitlines() if path.exists() else []
-    files.write(path, "\n".join([*earlier, json.dumps(row)]) + "\n")
+from . import jobs, tracking
+from .jobs import Options
 
 
 def refuse_nonsense(options: Options, folders: list[Path]) -> None:
@@ -167,13 +15,15 @@ def refuse_nonsense(options: Options, folders: list[Path]) -> None:
         value = getattr(options, name)
         if not 0 <= (value or 0) <= most:
             raise UserError(f"--{name.replace('_', '-')} is {value}. Choose a value from 1 to {most}.")
+    if not 0 <= options.epsilon <= 1:
+        raise UserError(f"--epsilon is {options.epsilon}. Choose a value from 0 to 1.")
     if not folders:
         raise UserError(f"{options.run} is no run, and holds none. Give a run's folder, or one above it.")
     if options.snapshots and options.step:
         raise UserError("--snapshots plays every step. Drop it, or --step.")
     if options.video and (options.snapshots or len(folders) > 1):
         raise UserError("--video films one step of one run. Give that run's folder, without --snapshots.")
-    _env_kwargs(options)
+    jobs.env_kwargs(options)
 
 
 def main(options: Options) -> None:
@@ -184,56 +34,29 @@ def main(options: Options) -> None:
     refuse_nonsense(options, folders)
     evaluate_folders(options, folders, named=not single)
     if options.snapshots:
-        words = ["report", str(options.run), "--metric", f"{_prefix(options)}/return_mean"]
+        words = ["report", str(options.run), "--metric", f"{jobs.prefix(options)}/return_mean"]
         print(f"Next: briskrl {shlex.join(words)}")
 
 
 def evaluate_folders(options: Options, folders: list[Path], named: bool = True) -> None:
     """A run that fails doesn't stop the others."""
-    jobs: list[_Job] = []
+    planned: list[jobs.Job] = []
     errors = []
     done = 0
     for folder in folders:
         try:
-            todo, skipped = _jobs(options, folder)
-            jobs += todo
+            todo, skipped = jobs.plan(options, folder)
+            planned += todo
             done += skipped
         except UserError as error:
             errors.append(str(error))
     if options.snapshots:
-        print(f"{len(jobs) + done} saved steps: {done} evaluated, {len(jobs)} to go", flush=True)
+        print(f"{len(planned) + done} saved steps: {done} evaluated, {len(planned)} to go", flush=True)
         if bare := [folder for folder in folders if not saved.snapshots(folder)]:
             who = f"{len(bare)} runs have only their" if bare[1:] else f"{bare[0]} has only its"
             print(f"{who} last weights. For a curve, train with --save-every or --eval-every.")
-    errors += _play_all(jobs, options, named)
+    errors += jobs.play_all(planned, options, named)
     for folder in folders if options.track else []:
-        tracking.send_evaluations(folder, f"{_prefix(options)}/return_mean")
+        tracking.send_evaluations(folder, f"{jobs.prefix(options)}/return_mean")
     if errors:
         raise UserError("\n".join(dict.fromkeys(errors)))
-
-
-def _play_all(jobs: list[_Job], options: Options, named: bool) -> list[str]:
-    """Prints each result, and keeps it if asked, as it comes. Returns the errors."""
-    errors = []
-    said: set[str] = set()
-    workers = min(options.jobs or (processes.cores() if options.device == "cpu" else 1), len(jobs))
-    with contextlib.ExitStack() as stack:
-        if workers > 1:
-            pool = ProcessPoolExecutor(workers, initializer=processes.leave_signals_to_parent)
-            stack.callback(pool.shutdown, cancel_futures=True)
-            results = pool.map(_run, jobs)
-        else:
-            results = (_run(dataclasses.replace(job, alone=len(jobs) == 1)) for job in jobs)
-        bar = tqdm(results, total=len(jobs), leave=False, disable=None if len(jobs) > 1 else True)
-        for (outcome, notes), job in zip(bar, jobs):
-            for note in set(notes) - said:
-                tqdm.write(f"warning: {note}", file=sys.stderr)
-            said.update(notes)
-            name = f"{job.folder}: " if named else ""
-            if isinstance(outcome, str):
-                errors.append(name + outcome)
-                continue
-            if options.snapshots:
-                _keep(job, outcome)
-            tqdm.write(name + _line(job, outcome))
-    return errors

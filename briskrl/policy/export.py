@@ -44,7 +44,7 @@ class _Graph(nn.Module):
         self.flatteners = [_Flatten(space) for space in self.spaces.values()]
         self.to_env = _ToEnv(policy)
         norm = run.script.normalizer(run.agent)
-        self.normalize = _Normalize(norm) if norm else nn.Identity()
+        self.normalize = norm if callable(norm) else _Normalize(norm) if norm else nn.Identity()
         space = policy.outer.observation_space
         self.shape = (gym.spaces.flatdim(space),) if run.script.batched else space.shape
 
@@ -72,16 +72,21 @@ class _Flatten:
 
 
 class _Normalize(nn.Module):
+    """A normaliser that computes in NumPy, in torch."""
+
     def __init__(self, norm: Any) -> None:
         super().__init__()
-        mean = torch.as_tensor(
-            norm.mean
-        ).clone()  # float64, kept as two float32 parts: it may be far larger than the std
-        self.mean, self.rest = nn.Buffer(mean.float()), nn.Buffer((mean - mean.float()).float())
-        self.std = nn.Buffer(torch.as_tensor(norm.std()).float())
+        mean = torch.tensor(norm.mean)  # float64, kept as two float32 parts: it may be far larger than the std
+        self.mean = nn.Buffer(mean.float())
+        self.rest = nn.Buffer((mean - self.mean).float())
+        self.std = nn.Buffer(torch.tensor(norm.std()).float())
+        far = np.full((1, mean.numel()), 1e30)  # where it ends up is the script's own clip
+        self.low = nn.Buffer(torch.tensor(norm.scale(-far)).float())
+        self.high = nn.Buffer(torch.tensor(norm.scale(far)).float())
 
     def forward(self, obs: Tensor) -> Tensor:
-        return ((obs - self.mean - self.rest) / self.std).clamp(-10, 10)
+        obs = (obs - self.mean - self.rest) / self.std
+        return torch.minimum(torch.maximum(obs, self.low), self.high)
 
 
 class _ToEnv(nn.Module):
@@ -150,14 +155,10 @@ def _write_onnx(graph: _Graph, examples: list[Tensor], path: Path, opset: int | 
 
 
 def _require_plain_wrappers(policy: Policy) -> None:
-    """The file flattens the env's own observation, so that must be what the agent takes."""
-    spaces = [space for _, space, _ in leaves(policy.layers.critic_space)]
-    arrays = all(space.shape is not None for space in spaces)
-    if not arrays or sum(map(gym.spaces.flatdim, spaces)) != gym.spaces.flatdim(policy.outer.observation_space):
-        raise UserError(
-            "make_env changes the observations, and the file can't hold its wrappers. Move that into Agent, "
-            "or register the wrapped env under its own id."
-        )
+    """The file flattens the env's own observation and scales the action, so the wrappers may do no more."""
+    if policy.layers.extra:
+        mend = "Move that into Agent, or register the wrapped env under its own id."
+        raise UserError(f"make_env changes observations or actions with a wrapper, and the file can't. {mend}")
 
 
 def _require_opset(path: Path, opset: int | None) -> None:

@@ -12,8 +12,10 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from ..common import extras, files, randomness
+from ..common import randomness
 from ..common.observations import in_numpy
+from ..runs import env_state
+from .film import filming
 from .policy import Policy
 
 _FIRST_SEED = 1_000_000
@@ -22,7 +24,6 @@ _FIRST_SEED = 1_000_000
 @dataclasses.dataclass
 class Episode:
     total: float = 0.0
-
     judged: bool = False  # whether any info said if it had succeeded
     succeeded: bool = False  # at its last step
     ever_succeeded: bool = False
@@ -36,22 +37,28 @@ class Episode:
 
 def episodes(policy: Policy, count: int, max_steps: int, video: Path | None) -> Iterator[Episode]:
     """A vector script's envs each play the same number, so `count` may be rounded up."""
+    run = policy.run
     kwargs: dict[str, Any] = {"render_mode": "rgb_array"} if video else {}
-    batched = policy.run.script.batched
+    batched = run.script.batched
     width = 1
     if batched:  # as many as training had, unless fewer episodes were asked for and the envs have no state
-        whole = policy.run.saved.state.get("envs") or count == getattr(policy.run.args, "eval_episodes", 0)
-        width = policy.run.args.num_envs if whole else min(count, policy.run.args.num_envs)
+        whole = env_state.keys(run.saved.state) or count == getattr(run.args, "eval_episodes", 0)
+        width = run.args.num_envs if whole else min(count, run.args.num_envs)
         kwargs["num_envs"] = width
     with contextlib.ExitStack() as stack:
-        stack.enter_context(randomness.seeded(policy.run.args.device, policy.run.script.evaluation_seed))
+        stack.enter_context(randomness.seeded(run.args.device, run.script.evaluation_seed))
         env = stack.enter_context(contextlib.closing(policy.make_agent_env(**kwargs)))
         if batched:  # training's own evaluation finds them made
-            stack.enter_context(randomness.seeded(policy.run.args.device, policy.run.script.evaluation_seed))
-        film = stack.enter_context(_film(video, env.env)) if video else None
+            stack.enter_context(randomness.seeded(run.args.device, run.script.evaluation_seed))
+        film = stack.enter_context(filming(video, env.env)) if video else None
+        play = _side_by_side if batched else _alone
         for i in range(math.ceil(count / width)):
-            play = _side_by_side if batched else _alone
-            yield from play(policy, env, _FIRST_SEED + i * width, max_steps, None if i else film)
+            played = play(policy, env, _FIRST_SEED + i * width, max_steps, None if i else film)
+            yield from played
+            if played[0].cut and not batched:  # a wrapper for lives would go on with that game
+                env.close()
+                env = stack.enter_context(contextlib.closing(policy.make_agent_env()))
+            run.give_state(env if batched else env.env, width)  # a curriculum learns nothing from evaluation
 
 
 def steps(policy: Policy, count: int) -> Iterator[tuple[bool, Any, Any]]:
@@ -78,7 +85,7 @@ def _alone(policy: Policy, env: Any, seed: int, max_steps: int, film: Any) -> li
         episode.total = np.asarray(recorder.episode_returns).item()  # from under any reward wrapper
         episode.judge(_success(info))
         if film:
-            film.append_data(np.asarray(env.render()))
+            film()
         if terminated or truncated:
             info.pop("own", None)  # the recorder refuses a dict that it has written to
             length = recorder.episode_lengths
@@ -119,7 +126,7 @@ def _side_by_side(policy: Policy, envs: Any, seed: int, max_steps: int, film: An
             action = torch.as_tensor(policy.act(envs.obs.cpu().numpy()), device=envs.obs.device)
             _, _, terminated, truncated, _ = envs.step(action)
             if film and played[0].cut:
-                film.append_data(in_numpy(envs.env.render()[0]))
+                film()
             now, at_ends = (in_numpy(_success(info)) for info in (seen["info"], seen["info"].get("final_info", {})))
             for i, (episode, done) in enumerate(zip(played, (terminated | truncated).tolist())):
                 if episode.cut:
@@ -129,20 +136,7 @@ def _side_by_side(policy: Policy, envs: Any, seed: int, max_steps: int, film: An
                     episode.cut = not done
             if not any(episode.cut for episode in played):
                 break
-    if policy.run.saved.state.get("envs"):  # a curriculum learns nothing from evaluation
-        envs.load_state_dict(policy.run.saved.state["envs"])
     return played
-
-
-@contextlib.contextmanager
-def _film(folder: Path, env: Any) -> Iterator[Any]:
-    extras.need("Filming", "imageio")
-    import imageio
-
-    fps = env.metadata.get("render_fps", 30)
-    path = folder.resolve() / "rl-video-episode-0.mp4"
-    with files.whole(path) as draft, imageio.get_writer(draft, fps=fps, macro_block_size=2) as writer:
-        yield writer
 
 
 def summary(episodes: list[Episode]) -> dict[str, float]:

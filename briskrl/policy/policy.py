@@ -62,7 +62,7 @@ class _Episode:
 class Policy:
     """`policy(obs)` takes one observation of `make_env()`, or a batch, and gives actions for its `step`.
 
-    That env is plain `gym.make`'s, unless `wrappers` names some that keep state, such as Atari's frame stack.
+    That env is plain `gym.make`'s, under any that `wrappers` names: your own, or such as Atari's frame stack.
     """
 
     def __init__(
@@ -144,7 +144,10 @@ class Policy:
         A vector script's is a vector env, of `num_envs` or else of one.
         """
         self.gave_env = True
-        return self.new_layers(**kwargs).bare_env()
+        layers = self.new_layers(**kwargs)
+        if not layers.has_state:
+            warnings.warn(f"Training's state fits only num_envs={self.run.args.num_envs}. Give that.", stacklevel=2)
+        return layers.bare_env()
 
     def make_agent_env(self, **kwargs: Any) -> Any:
         """The script's own env, with all its wrappers: the one that `act` acts in."""
@@ -168,10 +171,6 @@ class Policy:
         return self._latest
 
     def __call__(self, obs: Any) -> Any:
-        if self.layers.hides_scaling and not self.gave_env:
-            raise UserError(
-                f"{self.wrappers[-1]} in make_env stands over the actions' scaling. Step policy.make_env()."
-            )
         with self._lock:
             agent_obs, batched = self._from_env(obs, self.observation_space)
             actions = self.layers.to_env(self.act(agent_obs))
@@ -180,7 +179,8 @@ class Policy:
 
     def _from_env(self, obs: Any, space: gym.Space) -> tuple[np.ndarray, bool]:
         """The agent's observations [N, ...], and whether obs was a batch."""
-        self.layers.require_independent()
+        if self.layers.needs_own_env and not self.gave_env:
+            raise UserError(f"This policy needs its make_env's {self.wrappers[-1]}. Step policy.make_env().")
         try:
             arrays = obs if isinstance(obs, np.ndarray) else tree_map(observations.in_numpy, obs)
             singles, batched = observations.split(space, arrays)
@@ -208,11 +208,14 @@ class Policy:
         actions = (torch.cat(outs) if outs[1:] else outs[0]).cpu().numpy()
         if epsilon := self.epsilon or (by_epsilon and script.ask("epsilon", self.run.args)):
             for i in np.flatnonzero(np.random.random(len(obs)) < epsilon):
-                actions[i] = self._random_action()
+                actions[i] = self._random_action(obs[i])
         return actions
 
-    def _random_action(self) -> Any:
+    def _random_action(self, obs: np.ndarray) -> Any:
         space = self.outer.action_space
+        if "allowed" in self.run.script.declared:
+            allowed = self.run.script.ask("allowed", self.run.agent, self._as_tensor(obs[None]))[0]
+            return np.random.choice(np.flatnonzero(allowed.cpu()))
         if isinstance(space, gym.spaces.Box):
             return np.random.uniform(*self._action_range, space.shape)
         return np.random.randint(space.n if isinstance(space, gym.spaces.Discrete) else space.nvec)

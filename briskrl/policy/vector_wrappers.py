@@ -12,9 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ..common.observations import in_numpy, like
 from ..runs.saved import OpenRun
+from . import known
 from .wrappers import _PATCHING
-
-_BYSTANDERS = (gym.wrappers.vector.RecordEpisodeStatistics, gym.wrappers.vector.NormalizeReward)
 
 
 class VectorLayers:
@@ -33,12 +32,10 @@ class VectorLayers:
 
         with _PATCHING, mock.patch.object(gym, "make_vec", watched_make):
             self.outer = run.make_env(num_envs)
-        if num_envs == run.args.num_envs and run.saved.state.get("envs"):  # such as a curriculum's level
-            self.outer.reset(seed=0)
-            self.outer.load_state_dict(run.saved.state["envs"])
+        self.has_state = run.give_state(self.outer, num_envs)
         self.inside: list[Any] = []  # outermost first
         self.env = self.outer.env
-        while self.env not in made and _keeps_no_state(self.env):
+        while self.env not in made and (known.is_bystander(self.env) or known.is_formula(self.env)):
             self.inside.append(self.env)
             self.env = self.env.env
         below = []
@@ -48,6 +45,9 @@ class VectorLayers:
             env = env.env
         self.left += [type(env).__name__ for env in reversed(below)]
         self.hides_scaling = any(isinstance(env, gym.vector.VectorActionWrapper) for env in below)
+        the_user_s = [env for env in below if known.is_transform(env) or not known.is_gymnasium_s(env)]
+        self.needs_own_env = self.hides_scaling or bool(the_user_s)
+        self.extra = [env for env in self.inside if not known.is_bystander(env) and not known.only_reshapes(env)]
 
         self.action_space = self.env.single_action_space
         self.observation_space = self.critic_space = space = self.env.single_observation_space
@@ -97,9 +97,6 @@ class VectorLayers:
             batch = wrapper.actions(batch) if hasattr(wrapper, "actions") else batch
         return batch
 
-    def require_independent(self) -> None:
-        """Gymnasium's vector wrappers are given all that they read."""
-
 
 class _First(gym.Env):
     """A vector env of one, as a plain env of NumPy arrays. Reset it after each end."""
@@ -121,9 +118,3 @@ class _First(gym.Env):
 
     def close(self) -> None:
         self.envs.close()
-
-
-def _keeps_no_state(env: Any) -> bool:
-    kinds = (gym.vector.VectorObservationWrapper, gym.vector.VectorActionWrapper, gym.vector.VectorRewardWrapper)
-    plain = any(type(env).step is kind.step for kind in kinds)
-    return isinstance(env, _BYSTANDERS) or (plain and not isinstance(env, gym.wrappers.vector.NormalizeObservation))

@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 import gymnasium as gym
+import numpy as np
 
 from ..common.arguments import fields
 from ..common.errors import UserError
@@ -39,7 +40,10 @@ def flags(config: dict[str, Any]) -> dict[str, Any]:
         typed = ast.literal_eval(config["env_kwargs_typed"])
         if json.loads(json.dumps(typed, default=repr)) == config["env_kwargs"]:
             config = config | {"env_kwargs": typed}
-    if config.get("async_envs") and "frame_stack" in config:  # which recorded the stack, as no single env does
+    earlier_pixels = "frame_stack" in config and "frame_skip" not in config
+    if earlier_pixels and "frameskip" in config.get("env_kwargs", {}):  # which was recorded, and ignored
+        config = config | {"env_kwargs": {name: x for name, x in config["env_kwargs"].items() if name != "frameskip"}}
+    if earlier_pixels and config.get("async_envs"):  # which recorded the stack, as no single env does
         config = {name: x for name, x in config.items() if name != "observation_space"}
     return implied | config | {"env_id": env_id(config["env_id"])}
 
@@ -53,7 +57,7 @@ def algorithm(config: dict[str, Any]) -> str:
     """The name of today's script for a run's flags."""
     if not (name := _guess(config)):
         raise UserError("This run's flags are those of none of our scripts. Name its script with --script.")
-    return f"{name}_vector" if "tf32" in config else name
+    return f"{name}_vector" if "tf32" in config and "frame_stack" not in config else name
 
 
 def _guess(names: Collection[str], explores: bool = False) -> str:
@@ -68,12 +72,34 @@ def describe(module: Any) -> interface.Script:
     """Any script, of today or of an earlier release."""
     declared = getattr(module, "TOOLS", None)
     if isinstance(declared, dict) and "size" not in declared:
-        return interface.describe(module)
+        script = interface.describe(module)
+        return script if hasattr(module, "stateful") else _OneRunClass(module, declared)
     declared = declared if isinstance(declared, dict) else _declaration(module)
     return {"full": _Full, "vector": _Vector}.get(declared["size"], Earlier)(module, declared)
 
 
-class Earlier(interface.Script):
+class _OneRunClass(interface.Script):
+    """A script of format 3 from before 0.2."""
+
+    scalers = ("from_zero", "scaled")
+
+    def stateful(self, env: Any) -> list:
+        return [env] if hasattr(env, "load_state_dict") else []
+
+
+def scratch(script: interface.Script) -> str:
+    """TOOLS["scratch"], for a script that has none."""
+    replay = "rows|host|transitions|frames|size|span|window|last_obs"
+    rollout = "data index rollout games seats" * script.algorithm.startswith(("ppo", "pqn"))
+    return script.declared.get("scratch", f"stats replay.({replay}) {rollout}")
+
+
+def broken_graph(said: str) -> str:
+    """Where a script without `give_up_the_graph` has said that its update can't be one graph, the line and the mend."""
+    return "".join(re.findall(r"(?:needs one graph, and|half the speed:|Going on uncompiled:) (.*)", said)[:1])
+
+
+class Earlier(_OneRunClass):
     """A script of the size that was called mini. The other sizes override what they do otherwise."""
 
     evaluation_seed = 0
@@ -89,6 +115,13 @@ class Earlier(interface.Script):
 
     def is_adapter(self, layer: Any) -> bool:
         return type(layer).__name__ in ("Adapter", "_Adapter")
+
+    def is_game_wrapper(self, layer: Any) -> bool:
+        return "atari" in self.algorithm
+
+    def is_scaling(self, layer: Any) -> bool:
+        """They were written inside make_env."""
+        return type(layer) in (gym.wrappers.TransformAction, gym.wrappers.ClipAction, gym.wrappers.RescaleAction)
 
     def spaces(self, env: Any) -> dict[str, str]:
         return env.metadata.get("spaces", {})
@@ -274,9 +307,9 @@ def _frame_replay(run: Any, old: dict[str, Any]) -> dict[str, Any]:
     num_envs = run.saved.config["num_envs"]
     channels, *size = frames.shape[1:]
     replay = run.module.Replay(run.args, (run.args.frame_stack * channels, *size))
-    for env in range(num_envs):
-        for i in range(old["count"] - len(old["needs"]) * num_envs + env, old["count"], num_envs):
-            row = rows[i % len(rows)]
-            stack = frames[row[:-3].astype(int) % len(frames)].reshape(-1, *size)
-            replay.add(stack[:-channels], row[-3], row[-2], stack[channels:], row[-1])
+    for first in range(old["count"] - len(old["needs"]) * num_envs, old["count"], num_envs):
+        step = rows[np.arange(first, first + num_envs) % len(rows)]  # a row for each env
+        stacks = frames[step[:, :-3].astype(int) % len(frames)].reshape(num_envs, -1, *size)
+        action, reward, terminated = step[:, -3:].T
+        replay.add(stacks[:, :-channels], action, reward, stacks[:, channels:], terminated)
     return replay.state_dict()

@@ -3,10 +3,11 @@
 import array
 import contextlib
 import dataclasses
+import io
 import json
 import math
 import os
-import pickletools
+import pickle
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -32,12 +33,31 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise UserError(f"{folder} is no run: it has no readable config.json. Give a run's own folder.") from error
 
 
+class _Anything:
+    """Stands for a tensor, or any other object in a checkpoint."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    __setstate__ = __setitem__ = append = __init__
+
+
+class _Outline(pickle.Unpickler):
+    """Reads Python's own types, and imports and calls nothing."""
+
+    def find_class(self, module: str, name: str) -> type:
+        return _Anything
+
+    def persistent_load(self, storage: Any) -> None:
+        return None
+
+
 def saved_step(path: Path, default: Any) -> Any:
     """The step of a .pt file, read without torch or its tensors."""
     with zipfile.ZipFile(path) as archive:
-        pickled = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
-    values = [value for op, value, _ in pickletools.genops(pickled) if not op.name.endswith("PUT")]
-    return values[values.index(STEP) + 1] if STEP in values else default
+        name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+        state = _Outline(io.BytesIO(archive.read(name))).load()
+    return state.get(STEP, default) if isinstance(state, dict) else default
 
 
 def run_folders(path: Path) -> set[Path]:

@@ -11,9 +11,7 @@ from typing import Any
 def recorded(folder: Path, config: dict[str, Any]) -> dict[str, int]:
     """Each module's checksum, less the script itself, the program that called it, and our tools."""
     scripts = {zlib.crc32(path.read_bytes()) for path in folder.glob("script*.py")}
-    ours = re.compile(
-        r"__\w+__$|(briskrl_)?script_\d+$|(bench|briskrl)\b|tools\.(simulators|common|runs|policy|study|check|command)|tools$"
-    )
+    ours = re.compile(r"__\w+__$|(briskrl_)?script_\d+$|(bench|briskrl)\b")
     return {name: x for name, x in config.get("modules", {}).items() if x not in scripts and not ours.match(name)}
 
 

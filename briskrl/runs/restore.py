@@ -46,6 +46,10 @@ def _spellings(value: Any) -> set[str]:
 
 
 def _value(saved: Any, hint: Any, default: Any = dataclasses.MISSING) -> Any:
+    nested, *_ = typing.get_args(hint) or (hint,)
+    if isinstance(saved, dict) and hasattr(nested, "__dataclass_fields__"):
+        fields = dataclasses.fields(nested)
+        return nested(**{field.name: _value(saved[field.name], field.type) for field in fields})
     if isinstance(saved, dict) and not re.search(r'"(<.+>|[\w.]+\(.*\))"', json.dumps(saved, default=str)):
         return saved
     hints = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import itertools
 import re
 import warnings
 import zipfile
@@ -14,9 +15,13 @@ import torch
 
 from ..common import arguments, extras, loading
 from ..common.errors import USER_ERRORS, UserError
-from . import legacy, logs, modules, restore
+from . import env_state, legacy, logs, modules, restore
 
 Step = int | str | None  # a saved step, "best", or None for the last
+_GIVE_A_COPY = "Make that edit in a copy of the script, and give it as --script."
+# What only training uses, so that replacing it leaves the policy to its weights.
+_TRAINING = "Run|Log|Folder|Stop|Replay|Rollout|Optimizer|CudaGraph|Tally|InTurn|InThreads|Agent.update|train|learn|gae"
+_TRAINING += "|polyak|annealed_rate|speed_up|inductor|open_envs|set_up|say|play|play_episode|parse_args"
 
 
 @dataclasses.dataclass
@@ -26,7 +31,7 @@ class Saved:
     script: Path
     source: bytes
     config: dict[str, Any]
-    state: dict[str, Any]  # the agent's, each normaliser's, and that of a vector script's envs
+    state: dict[str, Any]  # the agent's, each normaliser's, and the envs'
     step: int
 
 
@@ -39,7 +44,6 @@ class OpenRun:
         extras.require(device)
         self.saved = saved
         self.step = saved.step
-        self.watchers: dict[str, bool] = {}  # whether a wrapper has been found to change no observation or action
         with _running(saved.script):
             self.module = module or loading.execute(saved.script, saved.source)
             self.script = legacy.describe(self.module)
@@ -64,8 +68,23 @@ class OpenRun:
                 self.agent = self._restored(agent.to(args.device).eval())
         return env
 
+    def give_state(self, env: Any, num_envs: int = 1) -> bool:
+        """To an env from `make_env`, the state that training's had. False if that fits only as many envs."""
+        if not env_state.keys(self.saved.state):
+            return True
+        layers = self.script.stateful(env)
+        if layers:
+            env.reset(seed=0)  # its state may not exist before
+        trained = getattr(self.args, "num_envs", 1)
+        return env_state.load(layers, self.saved.state, trained, num_envs, self.script.batched)
+
     def _restored(self, agent: Any) -> Any:
         state = self.saved.state
+        built = " ".join(type(layer).__name__ for layer in agent.modules())
+        for trained, now in itertools.zip_longest(state.get("layer_types", built).split(), built.split()):
+            if trained != now:
+                cause = f"{self.saved.script} acts otherwise than the run did, with a {now} for its {trained}"
+                raise UserError(f"{cause}. {_GIVE_A_COPY}")
         try:
             agent.load_state_dict(legacy.weights(state["agent"], agent) if self.converts else state["agent"])
         except RuntimeError as error:
@@ -83,16 +102,15 @@ class OpenRun:
         norm = self.script.normalizer(agent)
         if norm and not isinstance(norm, torch.nn.Module) and all(getattr(agent, name) is not norm for name in parts):
             raise UserError(f"The normaliser wasn't saved under its name in {self.saved.script}'s Agent. Use one name.")
-        self.saved.state = {name: x for name, x in state.items() if name in ("agent", "envs", *parts)}
+        self.saved.state = {name: x for name, x in state.items() if name in ("agent", *env_state.keys(state), *parts)}
         return agent
 
     def as_saved(self) -> Saved:
         """With the weights as they are now."""
         if self.agent is None:
             return self.saved
-        state = {
-            name: getattr(self.agent, name, self.agent).state_dict() for name in self.saved.state if name != "envs"
-        }
+        names = self.saved.state.keys() - env_state.keys(self.saved.state)
+        state = {name: getattr(self.agent, name, self.agent).state_dict() for name in names}
         return dataclasses.replace(self.saved, state=self.saved.state | state)
 
 
@@ -190,6 +208,8 @@ def open_run(
         if archive.testzip():  # torch.load skips the checksums
             raise zipfile.BadZipFile
     script = loading.find(script if Path(script).exists() else legacy.script_name(str(script))) if script else None
+    if not script:
+        refuse_patched(folder, config)
     script = script or _own_script(folder, config)
     with _running(script):
         module = loading.load(script)
@@ -200,12 +220,23 @@ def open_run(
         if "env_kwargs" not in arguments.fields(module):
             raise UserError(f"{script} has no --env-kwargs. Register the env under an id, and give that.")
         config["env_kwargs"] = config.get("env_kwargs", {}) | env_kwargs
-    if (env_id or env_kwargs) and state.pop("envs", None):
+    if (env_id or env_kwargs) and (dropped := env_state.keys(state)):
+        state = {name: x for name, x in state.items() if name not in dropped}
         warnings.warn("These envs start as their kwargs say, without the state that training's had.", stacklevel=3)
     run = OpenRun(Saved(script, script.read_bytes(), config, state, step), device, module)
     for path in modules.edited(folder, config):
         warnings.warn(f"{path} has changed since {folder} trained, so its policy may act otherwise.", stacklevel=3)
     return run
+
+
+def patched(config: dict[str, Any]) -> list[str]:
+    """What a program had replaced in the script when it trained, as far as the policy may depend on it."""
+    return [name for name in config.get("patched", []) if not re.match(rf"({_TRAINING})(\.|$)", name)]
+
+
+def refuse_patched(folder: Path, config: dict[str, Any]) -> None:
+    if names := patched(config):
+        raise UserError(f"{folder} trained with another {names[0]} than its script.py has. {_GIVE_A_COPY}")
 
 
 def _own_script(folder: Path, config: dict[str, Any]) -> Path:

@@ -80,7 +80,7 @@ def test_flattening_and_action_units_are_inside_the_policy_and_its_export(name, 
 def test_an_edited_env_is_followed_by_load_and_fails_the_export(tmp_path):
     trained("td3", wrapped("td3", tmp_path, "gym.wrappers.TransformObservation(env, np.negative, None)"))
     assert play(Policy("run"), gym.make("Pendulum-v1")) == pytest.approx(rows(tmp_path / "run")[-1]["eval/return_mean"])
-    with pytest.raises(SystemExit, match="the file acts"):
+    with pytest.raises(SystemExit, match="changes observations or actions with a wrapper"):
         cli.main(["export", "run"])
     assert not (tmp_path / "policy.onnx").exists()
 

@@ -8,18 +8,37 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, benchmark, counting, faults, launch, on, recipe, rewritten, toy, train
+from helpers import (
+    assert_same,
+    at,
+    benchmark,
+    column,
+    counting,
+    faults,
+    launch,
+    on,
+    recipe,
+    rewritten,
+    small,
+    toy,
+    train,
+)
 
+import briskrl
 from briskrl import command as cli
 from briskrl.common.errors import UserError
 from briskrl.common.loading import load
-from briskrl.policy import evaluate
 from briskrl.policy.policy import Policy
+from briskrl.runs import logs
 
 PEEK = """
 class Peek(gym.ObservationWrapper):
     def observation(self, obs):
         return obs + 10 * self.unwrapped.t
+
+
+def peeking(env):
+    return gym.wrappers.TransformObservation(env, lambda obs: obs + 10 * env.unwrapped.t, None)
 
 
 """
@@ -42,15 +61,17 @@ RENAMED = [
 ]
 
 
-def test_a_wrapper_that_reads_the_env_is_refused_with_the_way_that_works(tmp_path):
-    edits = (r"^(?=def make_env)", PEEK), (r"^( +)env = gym\.make\(.*\n", r"\g<0>\1env = Peek(env)\n")
-    train(rewritten("td3", tmp_path, *edits), "run", *toy("td3"))
+@pytest.mark.filterwarnings("ignore:This policy expects")
+@pytest.mark.parametrize("wrapper", ["Peek(env)", "peeking(env)"])
+def test_a_wrapper_that_may_read_the_env_stays_on_the_policy_s_env(wrapper, tmp_path):
+    edits = (r"^(?=def make_env)", PEEK), (r"^( +)env = gym\.make\(.*\n", rf"\g<0>\1env = {wrapper}\n")
+    agent = train(rewritten("td3", tmp_path, *edits), "run", *toy("td3"))
     policy = Policy("run")
-    with pytest.raises(UserError, match="Peek in make_env reads the env itself.*make_agent_env"):
+    with pytest.raises(UserError, match="needs its make_env's (Peek|TransformObservation). Step policy.make_env"):
         policy(np.ones(1))
-    env = policy.make_agent_env()
-    obs, _ = env.reset()
-    assert env.step(policy.act(obs[None])[0])[0] == 11
+    env = policy.make_env()
+    obs = env.step(policy(env.reset()[0]))[0]
+    assert obs == 11 and policy(obs) == pytest.approx(agent.greedy(torch.tensor([11.0])).tolist(), abs=1e-6)
 
 
 def test_values_that_json_can_t_hold_come_back(tmp_path):
@@ -113,12 +134,12 @@ def test_a_torn_row_of_evaluations_is_played_again_once(capsys):
 def test_an_episode_that_is_cut_off_is_said_to_be():
     train("dqn", "run", *toy("dqn", n=12_000))
     with pytest.warns(UserWarning, match="1 episodes were cut off at 10,000 steps"):
-        assert evaluate.SavedRun("run").evaluate(1) == [10_000]
+        assert briskrl.SavedRun("run").evaluate(1) == [10_000]
 
 
 def test_evaluating_leaves_the_caller_s_generators(monkeypatch):
     train("sac", "run", *toy("sac"))
-    run, reseeded = evaluate.SavedRun("run"), []
+    run, reseeded = briskrl.SavedRun("run"), []
     monkeypatch.setattr(torch.cuda, "manual_seed_all", reseeded.append)
     before = torch.get_rng_state()
     run.evaluate(1)
@@ -164,17 +185,22 @@ def test_a_stale_declaration_says_what_to_mend(edit, named, tmp_path):
 
 
 SHAPER = """
-class Shaper(gym.Wrapper):
+class Shaper(gym.RewardWrapper):
+    def reward(self, reward):
+        return reward - abs(self.unwrapped.state[1])
+
+
+class Twice(gym.Wrapper):
     def step(self, action):
-        obs, reward, *rest = self.env.step(action)
-        return obs, reward - abs(self.unwrapped.state[1]), *rest
+        self.env.step(action)
+        return self.env.step(action)
 
 
 """
 
 
 def ending_in(wrapper, folder):
-    edits = (r"^(?=def make_env)", SHAPER), (r"return (scaled\(env, box.*)", rf"return {wrapper}".replace("ENV", r"\1"))
+    edits = (r"^(?=def make_env)", SHAPER), (r"return (Scaled\(env, box.*)", rf"return {wrapper}".replace("ENV", r"\1"))
     return train(rewritten("td3", folder, *edits), "run", *toy("td3"), *on("Pendulum-v1"))
 
 
@@ -189,7 +215,7 @@ def test_a_reward_shaper_over_the_scaling_leaves_the_action_in_the_env_s_units(t
 def test_a_wrapper_with_state_over_the_scaling_needs_the_policy_s_own_env(tmp_path):
     ending_in("gym.wrappers.FrameStackObservation(ENV, 2)", tmp_path)
     policy = Policy("run")
-    with pytest.raises(UserError, match="FrameStackObservation in make_env stands over.*policy.make_env"):
+    with pytest.raises(UserError, match="needs its make_env's FrameStackObservation.*policy.make_env"):
         policy(np.zeros((2, 3)))
     with pytest.raises(SystemExit, match="Put it under the scaling"):
         cli.main(["export", "run"])
@@ -212,3 +238,59 @@ def test_convert_refuses_a_script_that_would_act_otherwise(name, edit, tmp_path)
     assert not Path("new").exists()
     cli.main(["convert", "run", "new", f"--script={rewritten(script, tmp_path, ('import gc', 'import gc, enum'))}"])
     assert Policy("new")(np.ones(1)) == pytest.approx(Policy("run")(np.ones(1)))
+
+
+@pytest.mark.filterwarnings("ignore:This policy expects")
+def test_a_wrapper_that_repeats_actions_is_kept_and_not_exported(tmp_path):
+    ending_in("Twice(ENV)", tmp_path)
+    policy = Policy("run")
+    env = policy.make_env()
+    obs, _ = env.reset(seed=1_000_000)
+    for _ in range(100):
+        obs, *_, truncated, _ = env.step(policy(obs))
+    assert truncated and env.get_wrapper_attr("episode_returns") == pytest.approx(column("run", "eval/return_mean")[0])
+    with pytest.raises(SystemExit, match="Twice in make_env stands over"):
+        cli.main(["export", "run"])
+
+
+def test_a_batch_of_whole_actions_is_rounded_as_in_training():
+    agent = train("ppo", "run", *toy("ppo", action="bits"), "--no-norm-obs", "--learning-rate=0.05")
+    obs = np.random.default_rng(0).uniform(0, 3, (1000, 1)).astype(np.float32)
+    wanted = (0.0 + agent.greedy(torch.from_numpy(obs))).round().clamp(0, 1)
+    with torch.no_grad():
+        (policy := Policy("run")).run.agent.actor[-1].bias += 0.7 - agent.greedy(torch.ones(1))
+    assert policy(np.ones((5, 1))).tolist() == [[1, 1]] * 5 and Policy("run")(obs).tolist() == wanted.tolist()
+
+
+def test_a_run_whose_script_was_patched_is_refused_until_a_copy_has_the_edit(tmp_path):
+    module, copy = load("dqn"), rewritten("dqn", tmp_path, (r"q\.argmax", "q.argmin"))
+    module.Agent.greedy = load(copy).Agent.greedy
+    agent = train(module, "run", *toy("dqn"))
+    for words in (["evaluate", "run"], ["export", "run"], ["convert", "run", "new"]):
+        with pytest.raises(SystemExit, match="trained with another Agent.greedy than its script.py has"):
+            cli.main(words)
+    assert Policy("run", script=copy)(np.ones(1)) == agent.q(torch.ones(1)).argmin()
+
+
+def test_a_layer_that_was_replaced_during_the_run_is_noticed(tmp_path):
+    train(rewritten("dqn", tmp_path, at(20, "agent.q[1] = nn.Tanh()")), "run", *toy("dqn"))
+    with pytest.raises(UserError, match="with a ReLU for its Tanh"):
+        Policy("run")
+
+
+@pytest.mark.filterwarnings("ignore:obs is outside")
+@pytest.mark.parametrize(
+    ("name", "clip"), [("ppo", r"np.array\((-?)10.0\)"), ("ppo_vector", r"(?<=return x.clamp\()(-)10, 10")]
+)
+def test_an_export_has_the_copy_s_own_clip(name, clip, tmp_path):
+    script = rewritten(name, tmp_path, (clip, r"\g<1>2.0" if name == "ppo" else "-2, 2"))
+    train(script, "run", *small(name), *on("Pendulum-v1"))
+    cli.main(["export", "run", "--out=p.pt2", "--steps=1"])
+    far = torch.tensor([[1.0, -1, 500], [0, 1, -500]])
+    assert torch.export.load("p.pt2").module()(far)[0].detach() == pytest.approx(Policy("run")(far), abs=1e-6)
+
+
+def test_a_run_s_step_is_its_own_whatever_else_has_that_name(tmp_path):
+    state = {"agent": {"global_step": torch.ones(1)}, "envs": {"global_step": 7}, "global_step": 48}
+    torch.save(state, "weights.pt")
+    assert logs.saved_step(Path("weights.pt"), None) == 48

@@ -24,8 +24,8 @@ from helpers import (
     wrapped,
 )
 
+import briskrl
 from briskrl import command as cli
-from briskrl.policy import evaluate
 from briskrl.policy.policy import Policy
 
 NEGATED = "gym.wrappers.vector.TransformObservation(env, lambda obs: -obs)"
@@ -62,7 +62,7 @@ def test_a_wrapper_in_make_env_holds_in_training_and_in_load(name, tmp_path):
 @pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
 def test_evaluate_counts_as_many_episodes_from_each_env(mode):
     train("ppo_vector", "run", *counting("ppo", mode=mode))
-    assert evaluate.SavedRun("run").evaluate(12) == [3, 306, 810, 603, 1206, 2010] * 2
+    assert briskrl.SavedRun("run").evaluate(12) == [3, 306, 810, 603, 1206, 2010] * 2
 
 
 def test_sweep_evaluate_and_report():

@@ -1,18 +1,9 @@
-"""Print tables, and write results with the hardware and versions behind them."""
+"""Tables, as Markdown and as LaTeX."""
 
-import importlib.metadata
-import json
-import os
-import platform
 import re
-import shlex
-import sys
-from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
-
-from . import files
 
 Row = dict[str, Any]
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
@@ -35,15 +26,6 @@ def cell(value: Any) -> str:
 def escaped(text: str) -> str:
     """Text that Markdown shows as it is. An underscore inside a word is plain already."""
     return re.sub(r"[\\|*`<$~&]|\](?=\()|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.splitlines()))
-
-
-def rounded(value: Any) -> Any:
-    """Measurements to five digits. Settings stay exact, since runs are told apart by them."""
-    if isinstance(value, dict):
-        return {key: x if key in ("settings", "modules") else rounded(x) for key, x in value.items()}
-    if isinstance(value, list | tuple):
-        return [rounded(x) for x in value]
-    return float(f"{value:.5g}") if isinstance(value, float) else value
 
 
 def _columns(rows: list[Row]) -> list[str]:
@@ -81,26 +63,3 @@ def booktabs(cells: list[list[str]], sides: str, notes: list[str]) -> str:
     comments = ["% " + " ".join(note.splitlines()) for note in [r"Needs \usepackage{booktabs}.", *notes]]
     lines = [rf"\begin{{tabular}}{{{sides}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
     return "\n".join(comments + lines) + "\n"
-
-
-def machine(device: str) -> Row:
-    cpuinfo = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
-    name = re.search(r"model name\s*: (.*)", cpuinfo)
-    info: Row = {"cpu": name[1] if name else platform.processor(), "cores": os.cpu_count(), "device": device}
-    info["avx512"] = "avx512f" in cpuinfo
-    if device.startswith("cuda"):
-        import torch
-
-        info["gpu"] = torch.cuda.get_device_name(device)
-    wanted = {"torch", "gymnasium", "numpy", "mujoco", "ale-py", "stable-baselines3", "sb3-contrib", "sbx-rl", "jax"}
-    wanted |= {"rltools", "rsl-rl-lib", "envpool", "playground"}
-    found = {(d.name or "").replace("_", "-"): d.version for d in importlib.metadata.distributions()}
-    return info | {"python": platform.python_version()} | {k: found[k] for k in sorted(wanted & found.keys())}
-
-
-def write_json(path: Path, device: str, text: str = "", **results: Any) -> None:
-    """Prints `text` only once the file is written."""
-    program = "./benchmark.sh" if Path(sys.argv[0]).parent.name == "bench" else "briskrl"
-    record = {"command": shlex.join([program, *sys.argv[1:]]), "machine": machine(device), **results}
-    files.write(path, json.dumps(rounded(record)) + "\n")
-    print(f"{text}\nWrote {path}".lstrip())
