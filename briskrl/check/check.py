@@ -7,6 +7,7 @@ Also counts --compile's graphs, and checks that the update and the policy can be
 import contextlib
 import dataclasses
 import io
+import json
 import math
 import re
 import sys
@@ -18,9 +19,10 @@ from typing import Any
 import torch
 import tyro
 
-from ..common import arguments, extras, loading, output
+from ..common import arguments, extras, loading, records, tables
 from ..common.errors import UserError
-from ..runs.interface import algorithm_length, broken_graph, describe
+from ..runs import legacy
+from ..runs.interface import describe
 from . import lockstep, mistakes, resuming
 
 
@@ -61,12 +63,23 @@ def short_run(module: Any, flags: list[str], updates: int, steps: int = 0) -> li
     return [*flags, f"--total-timesteps={total}", *arguments.flags_for(module, **evaluation)]
 
 
+def without_chance(module: Any, flags: list[str]) -> list[str]:
+    """Flags that turn off a game's no-ops and sticky actions, which the ALE's threads draw from their own generator."""
+    if "noop_max" not in arguments.fields(module):
+        return []
+    args = module.parse_args(flags)
+    with module.make_env(args) as env:
+        if not env.has_wrapper_attr("ale"):
+            return []
+    return ["--noop-max=0", f"--env-kwargs={json.dumps(args.env_kwargs | {'repeat_action_probability': 0.0})}"]
+
+
 def blame(error: BaseException, path: Path) -> str:
     """The error's gist, and the deepest line of the script's algorithm that it names or passed through."""
     if isinstance(error, lockstep.Differs | SystemExit) or type(error).__name__ == "UserError":
         return str(error).removeprefix("error: ")
     source = path.read_text().splitlines()
-    foot = algorithm_length(source)
+    foot = loading.load(path).speed_up.__code__.co_firstlineno  # where the algorithm ends
     lines = [frame.lineno or 0 for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
     lines += map(int, re.findall(rf'{re.escape(path.name)}(?:", line |:)(\d+)', str(error)))
     line = ([n for n in lines if n <= foot] or lines or [1])[-1]
@@ -87,7 +100,7 @@ def attempt(path: Path, work: Callable[[], None]) -> tuple[str, str]:
     return "", said.getvalue()
 
 
-def judge(path: Path, flags: list[str], mode: str, options: Options, shortened: bool = True) -> output.Row:
+def judge(path: Path, flags: list[str], mode: str, options: Options, shortened: bool = True) -> tables.Row:
     if mode == "resume":
         most = math.inf if shortened else options.updates
         fault, _ = attempt(path, lambda: resuming.compare(path, [*flags, "--device", options.device], most))
@@ -106,10 +119,10 @@ def judge(path: Path, flags: list[str], mode: str, options: Options, shortened: 
         raise UserError("No update ran, so there is nothing to compare. Raise --steps, or name it `update`.")
     if stand_in and not fault:
         fault = next(mistakes.stray_tensors(run.fast.agent), "")
-    row: output.Row = {"mode": arguments.true_mode(mode, args) + " (stand-in)" * stand_in}
+    row: tables.Row = {"mode": arguments.true_mode(mode, args) + " (stand-in)" * stand_in}
     row["result"] = "FAIL" if fault else "ok"
-    advice = broken_graph(f"{fault}\n{said}")
-    if broken_graph(fault):  # nothing is wrong with what it computes
+    advice = run.fast.advice[0] if run.fast.advice else legacy.broken_graph(f"{fault}\n{said}")
+    if advice and advice in fault:  # nothing is wrong with what it computes
         row["result"] = "stops: needs one graph"
         fault = ""
     row |= {"steps": run.fast.steps, "updates": run.fast.updates, "difference": run.lasting, "largest": run.single}
@@ -122,10 +135,12 @@ def judge(path: Path, flags: list[str], mode: str, options: Options, shortened: 
     return row | {"_fault": fault} if fault else row
 
 
-def check(options: Options, flags: list[str]) -> list[output.Row]:
+def check(options: Options, flags: list[str]) -> list[tables.Row]:
     path = loading.find(options.script)
     module = loading.load(path)
     short = short_run(module, flags, options.updates, int(options.steps))
+    shortened = short != flags
+    short = short + without_chance(module, short)
     alone = [f"baseline+{name}" for name in describe(module).eager_switches(options.device)]
     uncaptured = "compile" if options.device == "cpu" else "compile+no_cudagraphs"
     modes = options.modes or (*alone, "eager", "cudagraphs", "compile+cudagraphs", uncaptured, "resume")
@@ -133,14 +148,14 @@ def check(options: Options, flags: list[str]) -> list[output.Row]:
         words = {word.removeprefix("no_") for word in mode.replace("-", "_").split("+")}
         if unknown := words - {"eager", *arguments.fields(module)}:
             raise UserError(f"No switch {min(unknown)}. Join some of {describe(module).switches} with +.")
-    return [judge(path, short, mode, options, short != flags) for mode in modes]
+    return [judge(path, short, mode, options, shortened) for mode in modes]
 
 
 def main(options: Options, flags: list[str]) -> None:
     extras.require(options.device)
     print("Training each mode beside the baseline; compiling may take a minute.", flush=True)
     rows = check(options, flags)
-    output.write_json(options.out, options.device, output.table(rows), rows=rows)
+    records.write_json(options.out, options.device, tables.table(rows), rows=rows)
     for advice in dict.fromkeys(row["_advice"] for row in rows if "_advice" in row):
         print(advice)
     if faults := [f"{row['mode']}: {row['_fault']}" for row in rows if "_fault" in row]:

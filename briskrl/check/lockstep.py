@@ -22,7 +22,7 @@ import torch._inductor.config
 from ..common import arguments, loading
 from ..common.observations import in_numpy
 from ..runs import interface
-from . import standin
+from . import standin, watching
 
 JUMP = 100  # a single update may differ by this many tolerances: rounding now and then flips a ReLU
 CONV_JUMP = 1000  # and under a convolution, flips it over a whole plain background
@@ -45,22 +45,27 @@ class _Trainer:
         self.module = loading.load(script)
         self.pause = pause
         self.agent: Any = None
+        self.others: dict[str, torch.nn.Module] = {}  # that an update's inputs hold, such as a replay's priorities
         self.steps = self.updates = 0
         self.tie: Any = None  # the discrete action that the env got, where that wasn't the chosen one
         inside = interface.describe(self.module)
-        inside.watch_updates(self._before_update, self._after_update)
-        inside.change_graphs(standin.interpreted)
-        inside.change_stored_actions(lambda action: action if self.tie is None else self.tie)
+        watching.updates(inside, self._before_update, self._after_update)
+        watching.change_graphs(inside, standin.interpreted)
+        watching.change_stored_actions(inside, lambda action: action if self.tie is None else self.tie)
+        self.advice: list[str] = []  # on what broke a graph
+        watching.broken_graphs(inside, self.advice.append)
         if watch_actions:
-            inside.watch_actions(self._act)
+            watching.actions(inside, self._act)
 
     def _before_update(self, agent: Any) -> None:
         self.agent = agent
         if not self.updates:
             self.pause("start", agent)
 
-    def _after_update(self, agent: Any) -> None:
+    def _after_update(self, agent: Any, inputs: tuple) -> None:
         self.updates += 1
+        parts = [part for x in inputs for part in getattr(x, "__dict__", {}).items()]
+        self.others = {name: part for name, part in parts if isinstance(part, torch.nn.Module)}
         self.pause("update", agent)
 
     def _act(self, action: Any, count: int) -> Any:
@@ -161,6 +166,8 @@ class Comparison:
             _forgive_noise(ours, theirs)
             convolves = any(isinstance(module, torch.nn.Conv2d) for module in ours.modules())
             self._compare_tensors(ours.state_dict(), theirs.state_dict(), CONV_JUMP if convolves else JUMP)
+            for name, part in self.fast.others.items():
+                part.load_state_dict(self.baseline.trainer.others[name].state_dict())
             if self.fast.updates >= self.most_updates or self.fast.steps >= self.most_steps:
                 raise Enough
         return theirs
@@ -213,11 +220,16 @@ def _draw_in_order(graph: Any) -> None:
     preserve_node_ordering(graph, order)
 
 
+def _adam_squares(module: Any) -> tuple[list[torch.Tensor], torch.Tensor] | None:
+    """If it is one of the scripts' optimizers, its parameters and their mean squared gradient, as one vector."""
+    return (module.params, module.v) if hasattr(module, "params") and hasattr(module, "v") else None
+
+
 @torch.no_grad()
 def _forgive_noise(ours: Any, theirs: Any) -> None:
     """Where a gradient is 0 but for rounding, as for a bias before BatchNorm, Adam turns the rounding into a step."""
     for mine, other in zip(ours.modules(), theirs.modules()):
-        if (own := interface.adam_squares(mine)) and (reference := interface.adam_squares(other)):
+        if (own := _adam_squares(mine)) and (reference := _adam_squares(other)):
             (params, v), (their_params, their_v) = own, reference
             if v.shape == their_v.shape:
                 squares = torch.maximum(v, their_v)

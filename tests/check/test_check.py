@@ -71,7 +71,7 @@ def test_check_tells_a_broken_graph_from_wrong(line, tmp_path, capsys, trace_onl
 
 
 def test_check_catches_critics_that_batch_wrongly(tmp_path):
-    hook = r"\g<0>    agent.critics[1][0].register_forward_hook(lambda layer, x, y: 2 * y)\n"
+    hook = r"\g<0>        agent.critics[1][0].register_forward_hook(lambda layer, x, y: 2 * y)\n"
     script = rewritten(
         "td3", tmp_path, (r"^ +agent = Agent.*\n", hook), (r" and all\(map\(is_plain_mlp, self\)\):", ":")
     )
@@ -100,7 +100,7 @@ def test_a_stock_script_loses_nothing_in_a_resume(case):
 
 
 def before_the_loop(line):
-    return [(r"^    agent = Agent.*\n", rf"\g<0>    {line}\n")]
+    return [(r"^( +)agent = Agent.*\n", rf"\g<0>\1{line}\n")]
 
 
 def in_the_loop(line):
@@ -114,9 +114,17 @@ def in_the_loop(line):
         (in_init("self.n = nn.Buffer(torch.zeros(()), persistent=False)") + in_update("self.n += 1"), "agent.n"),
         (before_the_loop("seen = []") + in_the_loop("seen.append(reward)"), "seen"),
         (in_the_loop("replay.age = getattr(replay, 'age', 0) + 1"), "replay.age"),
+        (in_the_loop("args.gamma *= 0.9"), "args.gamma"),
+        (before_the_loop("visited = set()") + in_the_loop("visited.add(step)"), "visited"),
+        (before_the_loop("data = [0]") + in_the_loop("data[0] += 1"), "data"),
         (before_the_loop("began = time.time()") + in_the_loop("agent.beta = step / 100"), None),
     ],
 )
 def test_check_names_the_state_that_a_resume_loses(edits, lost, tmp_path):
     found = faults(rewritten("dqn", tmp_path, *edits), CASES["dqn"][1], "resume", updates=8)
     assert [fault.partition(" didn't come back")[0] for fault in found] == ([lost] if lost else [])
+
+
+def test_check_names_a_count_on_the_rollout(tmp_path):
+    script = rewritten("ppo", tmp_path, *in_the_loop("rollout.count = getattr(rollout, 'count', 0) + 1"))
+    assert faults(script, CASES["ppo"][1], "resume", updates=48)[0].startswith("rollout.count didn't come back")
