@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from briskrl.check import check
-from briskrl.command import recipes
+from briskrl.command import combining, recipes
 from briskrl.common.arguments import parse
 from briskrl.common.loading import CORE, find, load
 from briskrl.common.loading import HOME as ROOT
@@ -18,7 +18,7 @@ from briskrl.policy import playing
 
 ALL = [*CORE, "ppo_atari", "dqn_atari", "ppo_lstm"]
 VECTOR = ["ppo_vector", "sac_vector"]
-RECIPES = recipes.read_all()
+RECIPES = {name: found for name, found in recipes.read_all().items() if not name.startswith("_")}
 SMALL = ["--hidden-sizes", "16", "16"]
 CATCH = ["--env-id=briskrl.simulators:Catch-v0", "--hidden-sizes=16"]
 PENDULUMS = "--env-id=briskrl.simulators:torch/Pendulum-v1"
@@ -82,8 +82,8 @@ def recent_return(folder):
 def recipe(names, folder, script=None):
     """A copy of the first recipe's script, or of the one named, with those recipes applied."""
     chosen = [RECIPES[name] for name in names.split()]
-    path = find(script or next(iter(chosen[0].diffs)))
-    (folder / "edited.py").write_text(recipes.apply(chosen, path.read_text(), path.name))
+    script = script or next(iter(chosen[0].hunks))
+    (folder / "edited.py").write_text(combining.apply(chosen, find(script).read_text(), script))
     return str(folder / "edited.py")
 
 
@@ -161,6 +161,10 @@ def refusal(name, *flags, folder="refused"):
         train(module, folder, *flags)
     assert "\n" not in str(error.value)
     return str(error.value)
+
+
+def saved_parts(state):
+    return {key: x for key, x in state.items() if key not in ("run", "layer_types")}
 
 
 def assert_same(a, b):

@@ -13,7 +13,7 @@ USAGE = """usage: briskrl COMMAND [options] [-- script flags]
 
 SCRIPT is a path, or one of ours by name: ppo_vector, or sac for sac_fast.py. Each command takes --help.
 
-  copy [SCRIPT OUT] copy a script, with any recipes applied; alone, it lists them
+  copy [SCRIPT OUT] copy a script, ours or yours, with recipes applied; alone, it lists them
   check SCRIPT      does each fast mode of a script, edited or not, still match its baseline?
   sweep             run scripts x environments x modes x settings x seeds, here or on Slurm
   study FILE        train, evaluate and report all that a TOML file lists

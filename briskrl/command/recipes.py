@@ -1,61 +1,82 @@
-"""Recipes: diffs without line numbers, each of whose hunks matches one place in a script."""
+"""Read recipes: ours, or a user's in the same form or as an ordinary patch. docs/recipes.md describes the form."""
 
 import email
-import itertools
+import functools
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..common.errors import UserError
-from ..common.loading import RECIPES
+from ..common.loading import ALGOS, RECIPES
+from .patching import Hunk
+
+SCRIPTS = {path.stem.removesuffix("_fast"): path for path in sorted(ALGOS.glob("*.py"))}
 
 
 @dataclass
 class Recipe:
     name: str
-    head: dict[str, str]  # Title, and perhaps Paper, Flags and Clashes
+    head: dict[str, str]  # Title, and perhaps Paper, Flags, Flags-SCRIPT, Includes and Clashes
     notes: str
-    diffs: dict[str, str]  # by the script's file name
+    hunks: dict[str, list[Hunk]]  # by the script's short name
 
-    def edits(self, lines: list[str], script: str) -> tuple[set[int], set[int], dict[int, list[str]]]:
-        """The numbers of the lines that it needs and of those that it deletes, and what it adds before each line."""
-        needed, deleted, added = set(), set(), defaultdict(list)
-        for hunk in map(str.splitlines, self.diffs[script].rstrip("\n").split("\n@@\n")):
-            old = [line[1:] for line in hunk if line[:1] != "+"]
-            places = [i for i in range(len(lines)) if lines[i : i + len(old)] == old]
-            if len(places) != 1:
-                raise UserError(f"{self.name} needs `{old[0].strip()}` once. Apply {RECIPES / self.name}.diff by hand.")
-            at = places[0]
-            for line in hunk:
-                if line[:1] == "+":
-                    added[at].append(line[1:])
-                    continue
-                needed.add(at)
-                deleted |= {at} if line[:1] == "-" else set()
-                at += 1
-        return needed, deleted, added
+    def words(self, key: str) -> list[str]:
+        return self.head.get(key, "").split()
+
+    def flags(self, script: str) -> list[str]:
+        return self.words("Flags") + self.words(f"Flags-{script}")
 
 
+def short_name(script: str) -> str:
+    """sac for algos/sac_fast.py."""
+    return Path(script.lower().replace("-", "_")).stem.removesuffix("_fast")
+
+
+def read(path: Path) -> Recipe:
+    try:
+        text = path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"Can't read {path} ({error}). Give a recipe or a patch, saved as UTF-8.") from error
+    recipe = _from_patch(path, text) if re.search(r"(?m)^@@ -\d", text) else _from_ours(path, text)
+    if not any(recipe.hunks.values()):
+        raise UserError(f"{path} has no hunks. Give a patch, or a recipe with a `--- SCRIPT` line before its hunks.")
+    return recipe
+
+
+def _from_ours(path: Path, text: str) -> Recipe:
+    preamble, *sections = re.split(r"(?m)^--- (.*)\n", text)
+    message = email.message_from_string(preamble)
+    hunks: dict[str, list[Hunk]] = defaultdict(list)
+    for scripts, section in zip(sections[::2], sections[1::2]):
+        for script in SCRIPTS if scripts.strip() == "any" else scripts.split():
+            parts = re.split(r"(?m)^@@\s*\n", section.rstrip("\n"))
+            hunks[short_name(script)] += [Hunk(part.splitlines(), wildcards=True) for part in parts if part]
+    head = {"Title": path.name} | dict(message.items())
+    return Recipe(path.stem, head, str(message.get_payload()).strip(), dict(hunks))
+
+
+def _from_patch(path: Path, text: str) -> Recipe:
+    """It is offered for every script, and fits where its lines do."""
+    if len(re.findall(r"(?m)^--- .*\n\+\+\+ ", text)) > 1:
+        raise UserError(f"{path} changes several files. Give the patch of the script alone.")
+    text = re.sub(r"(?m)^\\ No newline.*\n", "", text)
+    hunks = [Hunk(part.splitlines(), wildcards=False) for part in re.split(r"(?m)^@@ -\d.*\n", text)[1:]]
+    return Recipe(path.stem, {"Title": path.name}, "", dict.fromkeys(SCRIPTS, hunks))
+
+
+@functools.cache
 def read_all() -> dict[str, Recipe]:
-    found = {}
-    for path in sorted(RECIPES.glob("*.diff")):
-        message = email.message_from_string(path.read_text("utf-8"))
-        notes, *parts = re.split(r"^--- (.*)\n", str(message.get_payload()), flags=re.M)
-        diffs = {script: diff for scripts, diff in zip(parts[::2], parts[1::2]) for script in scripts.split()}
-        found[path.stem] = Recipe(path.stem, dict(message.items()), notes.strip(), diffs)
-    return found
+    """Ours. One whose name begins with _ is only for others to include."""
+    return {path.stem: read(path) for path in sorted(RECIPES.glob("*.diff"))}
 
 
-def apply(recipes: list[Recipe], source: str, script: str) -> str:
-    """Two recipes clash if one deletes a line that the other needs, or names it under Clashes."""
-    lines = source.split("\n")
-    edits = [(recipe, *recipe.edits(lines, script)) for recipe in recipes]
-    for (a, _, deleted, _), (b, needed, _, _) in itertools.permutations(edits, 2):
-        if deleted & needed or b.name in a.head.get("Clashes", "").split():
-            raise UserError(f"{a.name} and {b.name} clash. Copy with one, and merge the other from {RECIPES} by hand.")
-    new = []
-    for i, line in enumerate(lines):
-        new += [text for *_, added in edits for text in added.get(i, [])]
-        if not any(i in deleted for _, _, deleted, _ in edits):
-            new.append(line)
-    return "\n".join(new)
+def with_included(recipes: list[Recipe], known: dict[str, Recipe]) -> list[Recipe]:
+    """Each once, after those that it includes."""
+    found: dict[str, Recipe] = {}
+    for recipe in recipes:
+        for name in set(recipe.words("Includes")) - known.keys():
+            raise UserError(f"{recipe.name} includes {name}, which is no recipe. `briskrl copy` lists them.")
+        included = with_included([known[name] for name in recipe.words("Includes")], known)
+        found |= {each.name: each for each in [*included, recipe]}
+    return list(found.values())

@@ -53,3 +53,22 @@ def blind_cartpole(**kwargs: Any) -> gym.Env:
     """CartPole-v1 with its two velocities hidden."""
     space = gym.spaces.Box(-np.inf, np.inf, (2,))
     return gym.wrappers.TransformObservation(gym.make("CartPole-v1", **kwargs), lambda obs: obs[::2], space)
+
+
+class Slide(Catch):
+    """Catch with a Box action, which slides the paddle by up to a cell. It earns 1, less its miss in cells."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def image(self) -> np.ndarray:
+        image = np.zeros((40, 40, 3), np.uint8)
+        image[8 * self.row : 8 * self.row + 8, 8 * self.column : 8 * self.column + 8, 0] = 255
+        left = round(8 * self.paddle)
+        image[32:, left : left + 8, 1] = 255
+        return image
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        image, _, landed, truncated, info = super().step(float(action[0]))
+        return image, 1.0 - abs(self.paddle - self.column) if landed else 0.0, landed, truncated, info
