@@ -6,7 +6,12 @@ A simulator itself is imported only when one of its envs is made.
 
 import gymnasium as gym
 
-_TOYS = {"Cue-v0": ("Cue", 0.9), "Catch-v0": ("Catch", 0.9), "BlindCartPole-v0": ("blind_cartpole", 400)}
+_TOYS = {  # each one's entry point, and the return that solves it
+    "Cue-v0": ("Cue", 0.9),
+    "Catch-v0": ("Catch", 0.9),
+    "Slide-v0": ("Slide", 0.6),
+    "BlindCartPole-v0": ("blind_cartpole", 400),
+}
 
 _ADAPTERS = {"envpool": "pool:EnvPool", "playground": "playground:Playground", "torch": "pendulum:Pendulums"}
 _CONTROL_SUITE = """
@@ -25,8 +30,9 @@ def register(simulator: str, task: str, reward_threshold: float | None = None) -
         gym.register(f"{simulator}/{task}", None, reward_threshold, vector_entry_point=adapter, kwargs=kwargs)
 
 
-for _spec in list(gym.registry.values()):  # EnvPool's tasks have Gymnasium's names
-    if not _spec.namespace and _spec.version is not None and str(_spec.entry_point).startswith("gymnasium.envs"):
+for _spec in list(gym.registry.values()):  # EnvPool's tasks have Gymnasium's names, but its Taxi is older
+    _is_stock = not _spec.namespace and str(_spec.entry_point).startswith("gymnasium.envs")
+    if _is_stock and _spec.version is not None and _spec.id != "Taxi-v4":
         register("envpool", _spec.id, _spec.reward_threshold)
 for _task in _CONTROL_SUITE.split():
     register("playground", _task)

@@ -17,7 +17,9 @@ class EnvPool(gym.vector.VectorEnv):
         """`settings` go to envpool.make."""
         self.num_envs = num_envs
         self.settings: dict[str, Any] = {"task_id": task, "num_envs": num_envs, "num_threads": num_threads} | settings
-        spec = envpool.make_spec(task, **{name: x for name, x in settings.items() if not name.startswith("render_")})
+        if task not in envpool.list_all_envs():
+            raise gym.error.NameNotFound(f"EnvPool has no task {task}; envpool.list_all_envs() lists its own")
+        spec = envpool.make_spec(task, **settings)
         self.single_observation_space = spec.gymnasium_observation_space
         self.single_action_space = spec.gymnasium_action_space
         self.observation_space = gym.vector.utils.batch_space(self.single_observation_space, num_envs)

@@ -19,12 +19,19 @@ class Options:
 
 
 def table() -> dict[str, dict[str, dict[str, Any]]]:
-    """The settings by algorithm, then by env. A heading of the file may name several envs."""
+    """The settings by algorithm, then by env."""
     data = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
-    return {
-        algorithm: {env: values for envs, values in tasks.items() for env in envs.split()}
-        for algorithm, tasks in data.items()
-    }
+    playground = data.pop("playground")
+    found = {algorithm: _by_env(tasks) for algorithm, tasks in data.items()}
+    changes = _by_env(playground["changes"])
+    for task in playground["tasks"].split():
+        found["ppo_vector"][f"briskrl.simulators:playground/{task}"] = playground["all"] | changes.get(task, {})
+    return found
+
+
+def _by_env(tasks: dict[str, dict]) -> dict[str, dict]:
+    """A key of the file may name several envs."""
+    return {env: values for envs, values in tasks.items() for env in envs.split()}
 
 
 def tasks(algorithm: str) -> dict[str, dict[str, Any]]:

@@ -10,10 +10,10 @@ import pytest
 import torch
 from helpers import benchmark, column, launch, recipe, rows, train
 
+import briskrl
 from briskrl import command as cli
 from briskrl.common.loading import HOME as ROOT
 from briskrl.common.loading import load
-from briskrl.policy import evaluate
 
 
 def envs(name, count, **kwargs):
@@ -25,7 +25,7 @@ def envs(name, count, **kwargs):
 
 
 def summary(made):
-    return made.summary(types.SimpleNamespace(step=0, episodes=[]), 10**9)
+    return made.tally.summary(types.SimpleNamespace(step=0, episodes=[]), 10**9)
 
 
 def test_the_pendulums_are_gymnasium_s():
@@ -60,8 +60,8 @@ def test_sac_trains_and_is_evaluated_on_envpool_s_half_cheetah(tmp_path, capsys)
     train("sac_vector", "run", *flags, "--num-envs=4", "--learning-starts=40", "--total-timesteps=88")
     (row,) = rows(tmp_path / "run", "charts/episodes")
     assert (row["charts/episodes"], row["charts/episodic_length"]) == (8, 10)
-    returns = evaluate.SavedRun("run").evaluate(4)
-    assert returns == evaluate.SavedRun("run").evaluate(4) and len({*returns}) == 4
+    returns = briskrl.SavedRun("run").evaluate(4)
+    assert returns == briskrl.SavedRun("run").evaluate(4) and len({*returns}) == 4
     cli.main(["evaluate", "run", "--env-id=HalfCheetah-v4", "--episodes=1", "--max-steps=10"])
     assert "1 episodes" in capsys.readouterr().out
 
@@ -71,7 +71,7 @@ def test_an_envpool_run_is_filmed():
     train("ppo_vector", "run", "--env-id=briskrl.simulators:envpool/CartPole-v1", "--total-timesteps=8192")
     cli.main(["evaluate", "run", "--video=film", "--episodes=1"])
     frames = imageio.mimread("film/rl-video-episode-0.mp4", memtest=False)
-    assert len(frames) == evaluate.SavedRun("run").evaluate(1)[0] and (frames[0] != frames[-1]).any()
+    assert len(frames) == briskrl.SavedRun("run").evaluate(1)[0] and (frames[0] != frames[-1]).any()
 
 
 def test_playground_keeps_the_final_observation_and_tells_a_time_limit():
@@ -112,3 +112,45 @@ def test_a_missing_simulator_names_its_extra(tmp_path):
     env = {"PYTHONPATH": f"{tmp_path}:{ROOT}"}
     result = launch("ppo_vector", "--env-id=briskrl.simulators:envpool/CartPole-v1", env=env)
     assert result.returncode == 1 and "[envpool]" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("impl", ["jax", "warp"])
+def test_playground_restarts_only_the_env_that_terminates(impl, monkeypatch):
+    pytest.importorskip("mujoco_playground")
+    from mujoco_playground._src.dm_control_suite.cartpole import Balance
+
+    def falling(sim, state, action, step=Balance.step):
+        state = step(sim, state, action)
+        return state.replace(done=(state.data.qvel[0] > 0.5).astype(state.done.dtype))
+
+    monkeypatch.setattr(Balance, "step", falling)
+    made, ends = envs("playground/CartpoleBalance", 2, impl=impl), 0
+    for _ in range(20):
+        final, _, terminated, truncated, real = made.step(torch.tensor([[1.0], [0.0]]))
+        assert real.all() and not truncated.any() and terminated.equal(final[:, 3] > 0.5)  # the cart's speed
+        assert made.obs[1].equal(final[1]) and (made.obs[0, 3].abs() < 0.05 or not terminated[0])
+        ends += terminated[0]
+    assert ends >= 3
+
+
+def test_playground_s_physics_is_float32_unless_asked_and_never_silently_on_the_cpu(monkeypatch):
+    pytest.importorskip("mujoco_playground")
+    import jax
+
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    for precision, wanted in [("highest", "float32"), ("high", "tensorfloat32")]:
+        monkeypatch.setattr(torch, "get_float32_matmul_precision", lambda precision=precision: precision)
+        made, seen = gym.make_vec("briskrl.simulators:playground/CartpoleBalance", 2), []
+        made.sim.reset = lambda key, seen=seen: seen.append(jax.config.jax_default_matmul_precision) or key
+        made.start(jax.random.PRNGKey(0))
+        assert seen == [wanted]
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    with pytest.raises(gym.error.DependencyNotInstalled, match="playground-cuda"):
+        gym.make_vec("playground/CartpoleBalance", 2)
+
+
+def test_envpool_has_every_task_that_is_listed_and_declares_the_size_that_it_draws():
+    envpool = pytest.importorskip("envpool")
+    pool = gym.make_vec("briskrl.simulators:envpool/Hopper-v4", 1, from_pixels=True, render_width=64, render_height=64)
+    assert pool.single_observation_space.shape[-2:] == (64, 64)
+    assert {spec.id[8:] for spec in gym.registry.values() if spec.namespace == "envpool"} <= {*envpool.list_all_envs()}
