@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy import stats
 
-from ..common import output
+from ..common import tables
 from ..common.errors import UserError
-from ..common.output import Row
+from ..common.tables import Row
 from . import labels, results
 from .results import Groups
 
@@ -20,6 +20,30 @@ Range = tuple[float, float]  # the values that an env's scores of 0 and 1 stand 
 def iqm(*scores: np.ndarray, axis: int = -1) -> np.ndarray:
     """The mean of the middle half of all runs."""
     return stats.trim_mean(np.concatenate(scores, axis), 0.25, axis)
+
+
+def median(*scores: np.ndarray, axis: int = -1) -> np.ndarray:
+    """Of the envs' means."""
+    return np.median([x.mean(axis) for x in scores], axis=0)
+
+
+def mean(*scores: np.ndarray, axis: int = -1) -> np.ndarray:
+    """Of the envs' means."""
+    return np.mean([x.mean(axis) for x in scores], axis=0)
+
+
+def optimality_gap(*scores: np.ndarray, axis: int = -1) -> np.ndarray:
+    """How far a run falls short of a score of 1, on average. A score above 1 earns nothing."""
+    return 1 - mean(*[np.minimum(x, 1) for x in scores], axis=axis)
+
+
+def profile(scores: Sequence[np.ndarray], thresholds: np.ndarray) -> Row:
+    """The share of an env's runs that score above each threshold, averaged over the envs, with its interval."""
+    above = [(x[:, None] > thresholds).astype(float) for x in scores]  # [seeds, thresholds] for each env
+    curve = {"thresholds": thresholds, "share": mean(*above, axis=0)}
+    if min(map(len, scores)) > 1:
+        curve["low"], curve["high"] = _bootstrap(mean, above, resamples=2000)
+    return {name: x.tolist() for name, x in curve.items()}
 
 
 def improvement(*scores: np.ndarray, axis: int = -1) -> np.ndarray:
@@ -45,12 +69,15 @@ def band(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return _bootstrap(np.mean, [values])
 
 
-def _bootstrap(statistic: Callable, scores: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    return stats.bootstrap(scores, statistic, method="percentile", batch=1000, rng=0).confidence_interval
+def _bootstrap(
+    statistic: Callable, scores: Sequence[np.ndarray], resamples: int = 9999
+) -> tuple[np.ndarray, np.ndarray]:
+    result = stats.bootstrap(scores, statistic, n_resamples=resamples, method="percentile", batch=1000, rng=0)
+    return result.confidence_interval
 
 
 def spelled(bounds: Range | None) -> str | None:
-    return " to ".join(map(output.cell, bounds)) if bounds else None
+    return " to ".join(map(tables.cell, bounds)) if bounds else None
 
 
 def default_range(group: dict[str, list[Row]]) -> Range:
@@ -75,10 +102,15 @@ def compare(groups: Groups, ranges: dict[str, Range], against: str | None) -> tu
     bounds = {env: ranges.get(env) or default_range(group) for env, group in groups.items()}
     scores = {name: [_scores(groups[env][name], bounds[env]) for env in groups] for name in everywhere}
 
+    pooled = np.concatenate([x for own in scores.values() for x in own])
+    thresholds = np.linspace(min(pooled.min(), 0), max(pooled.max(), 1), 101)
+
     rows = []
     for name, own in scores.items():
         row: Row = {"setting": name, "runs": sum(map(len, own))}
-        row |= _estimate("IQM", iqm, own)
+        for measure, statistic in {"IQM": iqm, "median": median, "mean": mean, "gap": optimality_gap}.items():
+            row |= _estimate(measure, statistic, own)
+        row["_profile"] = profile(own, thresholds)
         if name != rival:
             row |= _estimate("P(higher)", improvement, own + scores[rival])
         rows.append(row)
@@ -95,6 +127,7 @@ def _notes(groups: Groups, shown: list[str], rival: str, bounds: dict[str, Range
     notes = [f"Each env's final values are scaled so that these become 0 and 1: {scales}."]
     if bounds.keys() - given.keys():
         notes.append("Where --ranges gives none, those are the lowest and highest points of any run's curve.")
+    notes.append("The median and the mean are of the envs' means. The gap is how far a run is below 1, on average.")
     if len(shown) > 1:
         notes.append(f"P(higher) is the chance that a run ends higher than a run of {rival}, on a random env.")
     for name in shown:

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from scipy import ndimage
 
-from ..common.output import Row
 from ..common.plots import panels, save
+from ..common.tables import Row
 from . import aggregate, labels
 from .results import Groups
 
@@ -130,7 +130,7 @@ def intervals(groups: Groups, rows: list[Row], path: Path) -> None:
     captions = _captions(groups)
     styles = _styles(labels.names(groups))
     rival = next(row["setting"] for row in rows if "P(higher)" not in row)
-    titles = {"IQM": "normalised IQM"}
+    titles = {"IQM": "normalised IQM", "median": "median", "mean": "mean", "gap": "optimality gap"}
     if len(rows) > 1:
         titles["P(higher)"] = textwrap.fill(f"P(higher than {captions[rival]})", 36)
     lines = max(captions[row["setting"]].count("\n") + 1 for row in rows)
@@ -143,8 +143,26 @@ def intervals(groups: Groups, rows: list[Row], path: Path) -> None:
             if key in row:
                 axis.plot(row[key], i, "|", color=colour, markersize=9, markeredgewidth=1.5)
         axis.set(xlabel=title, ylim=(len(rows) - 0.5, -0.5), yticks=[])
-    axes[0].set_yticks(range(len(rows)), [captions[row["setting"]] for row in rows])
-    for axis in axes[1:]:
+    for axis in axes[::2]:
+        axis.set_yticks(range(len(rows)), [captions[row["setting"]] for row in rows])
+    for axis in axes[4:]:
         axis.set_xlim(-0.02, 1.02)
         axis.axvline(0.5, color="0.7", linewidth=0.8, zorder=0)
+    save(figure, path)
+
+
+@matplotlib.rc_context(_PRINT)
+def profiles(groups: Groups, rows: list[Row], path: Path) -> None:
+    """For each setting, the share of its runs that score above each value."""
+    styles = _styles(labels.names(groups))
+    figure, (axis,) = panels(1, 1, 3.4, 2.3)
+    for row in rows:
+        curve = row["_profile"]
+        style = styles[row["setting"]]
+        axis.plot(curve["thresholds"], curve["share"], **style)
+        if "low" in curve:
+            axis.fill_between(curve["thresholds"], curve["low"], curve["high"], color=style["color"], alpha=0.18, lw=0)
+    axis.set(xlabel="normalised score", ylabel="share of runs above it", ylim=(-0.02, 1.02))
+    captions = _captions(groups)
+    _legend(figure, {row["setting"]: captions[row["setting"]] for row in rows}, styles, "")
     save(figure, path)

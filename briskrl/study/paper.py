@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ..common import files, output
+from ..common import files, tables
 from . import aggregate, labels
 from .results import Groups
 
 Cell = tuple[float, ...]  # the mean over seeds, and with several seeds the ends of its interval
 
 
-def _cell(runs: list[output.Row]) -> Cell:
+def _cell(runs: list[tables.Row]) -> Cell:
     finals = np.array([run["final"] for run in runs])
     return finals.mean(), *(aggregate.interval(np.mean, [finals]) or ())
 
@@ -29,11 +29,11 @@ def write(groups: Groups, path: Path, decimals: int | None, lower_is_better: boo
     table = {env: {name: _cell(runs) for name, runs in group.items()} for env, group in groups.items()}
     if decimals is None:
         decimals = _decimals([cell for row in table.values() for cell in row.values()])
-    markdown = [["env", *map(output.escaped, methods)]]
-    latex = [["env", *map(output.latex_text, methods)]]
+    markdown = [["env", *map(tables.escaped, methods)]]
+    latex = [["env", *map(tables.latex_text, methods)]]
     for env, row in table.items():
-        markdown.append([output.escaped(env)])
-        latex.append([output.latex_text(env)])
+        markdown.append([tables.escaped(env)])
+        latex.append([tables.latex_text(env)])
         best = (min if lower_is_better else max)(round(cell[0], decimals) for cell in row.values())
         for name in methods:
             mean, *ends = [f"{x:z.{decimals}f}" for x in row.get(name, ())] or [""]
@@ -47,5 +47,5 @@ def write(groups: Groups, path: Path, decimals: int | None, lower_is_better: boo
     seeds = " to ".join(map(str, dict.fromkeys([counts[0], counts[-1]])))
     note = f"Mean over {seeds} seeds, and in brackets its 95% bootstrap interval."
     note += f" The {'lowest' if lower_is_better else 'highest'} mean of each env is in bold."
-    files.write(path.with_suffix(".md"), f"{output.aligned(markdown)}\n\n{note}\n")
-    files.write(path.with_suffix(".tex"), output.booktabs(latex, "l" + "r" * len(methods), [note]))
+    files.write(path.with_suffix(".md"), f"{tables.aligned(markdown)}\n\n{note}\n")
+    files.write(path.with_suffix(".tex"), tables.booktabs(latex, "l" + "r" * len(methods), [note]))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
@@ -10,11 +11,11 @@ import gymnasium as gym
 import numpy as np
 import tyro
 
-from ..common import files, output
+from ..common import files, records, tables
 from ..common.errors import UserError
-from ..common.output import Row
+from ..common.tables import Row
 from ..runs import logs
-from . import aggregate, charts, labels, paper
+from . import aggregate, atari, charts, labels, paper
 from .results import GREEDY, RETURN, SO_FAR, grouped, read_all
 
 EXAMPLES = {"targets": "Toy-v0=-200", "ranges": "CartPole-v1=22,500"}
@@ -50,7 +51,7 @@ def summarise(runs: list[Row], target: float | None) -> Row:
         times = [next((t for t, r in zip(run["seconds"], run["returns"]) if r >= target), np.inf) for run in runs]
         median = f"{np.median(times):.0f}" if np.isfinite(np.median(times)) else "never"
         row |= {"target": target, "s to target": f"{median} ({np.isfinite(times).sum()}/{len(runs)})"}
-    return row | {"by seed": " ".join(output.cell(run["final"]) for run in sorted(runs, key=lambda run: run["seed"]))}
+    return row | {"by seed": " ".join(tables.cell(run["final"]) for run in sorted(runs, key=lambda run: run["seed"]))}
 
 
 def by_env(flag: str, words: tuple[str, ...], example: str, groups: Collection[str]) -> dict:
@@ -79,13 +80,19 @@ def _nothing_to_report(runs: list[Row], metric: str, notes: list[str]) -> UserEr
     return UserError(f"No run has numbers for {metric}. Choose from {', '.join(logs.metric_names(folder))}.")
 
 
+def _was_evaluated_whole(folder: Path) -> bool:
+    """Whether the run's last evaluation played every episode to its end."""
+    cut = logs.read(folder / "metrics.jsonl", ["eval/cut"]).points["eval/cut"]
+    return len(cut) > 0 and cut[-1, 2] == 0
+
+
 def _write_tables(path: Path, rows: list[Row], notes: list[str]) -> str:
     """Returns them as text, for when all files are written: whoever reads the output may stop early."""
-    markdown = "\n\n".join([output.table(rows), *map(output.escaped, notes)])
+    markdown = "\n\n".join([tables.table(rows), *map(tables.escaped, notes)])
     files.write(path.with_suffix(".md"), markdown + "\n")
     printed = [{k: x for k, x in row.items() if k not in ("by seed", "target", "s to target")} for row in rows]
-    files.write(path.with_suffix(".tex"), output.latex(printed, notes))
-    return "\n".join([output.table(rows), *notes])
+    files.write(path.with_suffix(".tex"), tables.latex(printed, notes))
+    return "\n".join([tables.table(rows), *notes])
 
 
 def refuse_nonsense(options: Options) -> None:
@@ -105,8 +112,10 @@ def main(options: Options) -> None:
     notes += [f"Skipped: {note}" for run in runs for note in run.pop("skipped", [])]
     notes += [f"Note: {run.pop('stale')}" for run in runs if "stale" in run]
     if not runs and options.metric == RETURN and any("lacks" in run for run in everything):
-        main(dataclasses.replace(options, metric=SO_FAR))
-        return print(f"No episode has ended in these runs, so this report is of {SO_FAR}.")
+        played_out = all(_was_evaluated_whole(run["lacks"]) for run in everything if "lacks" in run)
+        metric = GREEDY if played_out else SO_FAR
+        main(dataclasses.replace(options, metric=metric))
+        return print(f"Too few training episodes have ended in these runs, so this report is of {metric}.")
     if not runs:
         raise _nothing_to_report(everything, options.metric, notes)
     groups = labels.renamed(grouped(runs), options.labels)
@@ -123,8 +132,12 @@ def main(options: Options) -> None:
         for env, group in groups.items()
         for name, seeds in group.items()
     ]
-    compares = len(groups) > 1 or options.against or ranges
-    scores, method = aggregate.compare(groups, ranges, options.against) if compares else ([], [])
+    is_return = options.metric == RETURN or re.fullmatch(r"eval.*/(return_mean|episodic_return)", options.metric)
+    games = atari.ranges(groups.keys() - ranges.keys()) if is_return else {}
+    compares = len(groups) > 1 or options.against or ranges or games
+    scores, method = aggregate.compare(groups, games | ranges, options.against) if compares else ([], [])
+    if scores and games:
+        method.insert(0, f"Atari scores are human-normalised: 0 is random play and 1 a human's, from {atari.SOURCE}.")
 
     out = options.out
     texts = [_write_tables(out / "table", rows, notes if scores else notes + method)]
@@ -132,10 +145,11 @@ def main(options: Options) -> None:
     if scores:
         texts.append(_write_tables(out / "aggregate", scores, method))
         charts.intervals(groups, scores, out / f"aggregate.{options.format}")
+        charts.profiles(groups, scores, out / f"profile.{options.format}")
     y_label = options.y_label or _AXIS_NAMES.get(options.metric, options.metric)
     for name, x, label in [("steps", "steps", "env steps"), ("time", "seconds", "median wall time (s)")]:
         charts.curves(groups, x, label, out / f"{name}.{options.format}", y_label, options.smooth, options.band)
     own = [run.get("machine", {"device": run["device"]}) for run in runs]
     machine = {name: ", ".join(sorted({x[name] for x in own if name in x})) for name in sorted(set().union(*own))}
-    summary: Row = {"machine": output.machine("cpu") | machine, "rows": rows, "aggregate": scores, "runs": runs}
-    output.write_json(out / "summary.json", "cpu", "\n\n".join(texts), **summary)
+    summary: Row = {"machine": records.machine("cpu") | machine, "rows": rows, "aggregate": scores, "runs": runs}
+    records.write_json(out / "summary.json", "cpu", "\n\n".join(texts), **summary)

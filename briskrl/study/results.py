@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ..common import output
+from ..common import records
 from ..common.errors import UserError
-from ..common.output import Row
+from ..common.tables import Row
 from ..runs import logs, modules
 from . import settings
 
@@ -163,12 +163,12 @@ def once_each(runs: list[Row]) -> list[Row]:
 
 
 def outcome(run: Row) -> list:
-    return output.rounded([run["wall"], run["returns"]])
+    return records.rounded([run["wall"], run["returns"]])
 
 
 def contradict(a: Row, b: Row) -> bool:
     """A summary.json may hold fewer facts about a run than its folder does."""
-    a, b = (output.rounded(dict(run["settings"])) | ({"code": run["code"]} if "code" in run else {}) for run in (a, b))
+    a, b = (records.rounded(dict(run["settings"])) | ({"code": run["code"]} if "code" in run else {}) for run in (a, b))
     return any(a[name] != b[name] for name in a.keys() & b.keys())
 
 

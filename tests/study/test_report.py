@@ -262,3 +262,22 @@ def test_the_paper_s_table_gives_a_lopsided_or_narrow_interval_as_it_is(tmp_path
     assert (
         r"$-314.00\ [-645.00, -147.00]$ & $\mathbf{-150.20}\ [-150.30, -150.10]$" in Path("out/paper.tex").read_text()
     )
+
+
+def test_the_measures_across_envs_are_those_worked_out_by_hand():
+    scores = [np.array([0.0, 0.5]), np.array([0.5, 1.5]), np.array([2.0, 6.0])]  # the envs' means: 0.25, 1 and 4
+    measures = (aggregate.iqm, aggregate.median, aggregate.mean, aggregate.optimality_gap)
+    assert [measure(*scores) for measure in measures] == pytest.approx([4.5 / 4, 1, 5.25 / 3, (1 + 0.5 + 0.5) / 6])
+    curve = aggregate.profile(scores, np.array([-1, 0, 0.5, 1.9, 6]))
+    assert curve["share"] == pytest.approx([1, 5 / 6, 3 / 6, 2 / 6, 0])
+    assert (curve["low"][2], curve["high"][2]) == pytest.approx((1 / 3, 2 / 3))  # only the second env's seeds differ
+
+
+def test_atari_games_are_human_normalised_unless_ranges_are_given(tmp_path, capsys):
+    fake_run(tmp_path / "runs/a", 1, 14.6, env_id="ALE/Pong-v5")  # random play has -20.7, and a human 14.6
+    fake_run(tmp_path / "runs/b", 1, 8645.2, env_id="BeamRiderNoFrameskip-v4")  # 363.9 and 16,926.5
+    for words, mean in [([], (1 + 0.5) / 2), (["--ranges", "ALE/Pong-v5=0,29.2"], 0.5)]:
+        cli.main(["report", "runs", "--out=out", *words])
+        (row,) = json.loads((tmp_path / "out/summary.json").read_text())["aggregate"]
+        assert (row["mean"], row["gap"]) == pytest.approx((mean, 1 - mean))
+    assert "human-normalised" in capsys.readouterr().out and (tmp_path / "out/profile.png").stat().st_size
