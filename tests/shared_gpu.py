@@ -3,6 +3,7 @@
 As an env: a run takes a place, and fails if it finds $GPU_PLACES taken. Under --seed $GPU_CULPRIT it faults at each
 step 90, and then so do its neighbours, and each newcomer until all have left.
 As a program: it does what nvidia-cuda-mps-control's manual says, and notes each call.
+DRIVER is a libcuda, whose clients under a daemon are refused if $GPU_REFUSES is set.
 """
 
 import json
@@ -14,6 +15,14 @@ import time
 from pathlib import Path
 
 GPU = Path(os.environ.get("GPU", "."))
+DRIVER = r"""
+#include <stdlib.h>
+#include <string.h>
+int cuInit(int flags) { return getenv("GPU_REFUSES") && getenv("CUDA_MPS_PIPE_DIRECTORY") ? 805 : 0; }
+int cuDeviceGet(int *device, int index) { return 0; }
+int cuDevicePrimaryCtxRetain(void **context, int device) { return 0; }
+int cuDeviceGetUuid(char *uuid, int device) { memset(uuid, 17 * atoi(getenv("CUDA_VISIBLE_DEVICES")), 16); return 0; }
+"""
 
 
 def note(**what):
@@ -35,10 +44,11 @@ def control():
     if command == "-d":
         daemon = subprocess.Popen(["sleep", "600"], start_new_session=True)
         pid_file.write_text(str(daemon.pid))
+        pid_file.with_name("server.log").write_text("Another user has a server\n" * ("GPU_REFUSES" in os.environ))
         return note(call=command, daemon=daemon.pid)
     if not pid_file.exists():
         sys.exit("Cannot find MPS control daemon process")
-    if command == "quit":
+    if command.startswith("quit"):
         os.kill(int(pid_file.read_text()), 15)
     note(call=command)
 
@@ -55,6 +65,9 @@ else:
             self.seed = next((word[7:] for word in sys.argv if word.startswith("--seed=")), None)
             if not self.seed or (GPU / f"{os.getpid()}.run").exists():
                 return  # a tool's env, or an evaluation's
+            under_mps = os.path.isdir(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", ""))
+            if under_mps and "GPU_REFUSES" in os.environ:
+                raise RuntimeError("Error 805: MPS client failed to connect to the MPS control daemon")
             others = [path for path in GPU.glob("*.run") if alive(path.stem)]
             if not others:
                 (GPU / "fault").unlink(missing_ok=True)

@@ -42,13 +42,13 @@ SHORT_RUNS = """
     args.total_timesteps = min(args.total_timesteps or 300, 300)
     args.eval_episodes = min(args.eval_episodes, 1)
     args.learning_starts = min(vars(args).get("learning_starts", 0), 280)
-    args.compile = args.compile and sys.argv[1:3] == ["check", "my_dqn.py"]
+    args.compile = False
     args.compile_env = False
     args.num_steps = 16
     for name in ("learning_starts", "compile_env", "num_steps"):
         if name not in Args.__annotations__:
             delattr(args, name)
-    amd = """
+    on_cpu = """
 
 
 def blocks(page):
@@ -70,7 +70,7 @@ def install(source):
     subprocess.run(["bash", "-ec", source], env=env, check=True)
     shutil.rmtree("source")
     for script in site.glob("briskrl/algos/*.py"):
-        script.write_text(script.read_text().replace("\n    amd = ", SHORT_RUNS))
+        script.write_text(script.read_text().replace("\n    on_cpu = ", SHORT_RUNS))
     Path("project").mkdir()
     return env, site / "briskrl/algos"
 
@@ -103,7 +103,7 @@ def test_a_copy_goes_from_check_to_export(source):
     env, _ = install(source)
     output = run("your-project.md", env)
     project = Path("project")
-    assert "def n_step(" in next(project.glob("runs/mine/Mine/**/script.py")).read_text()
+    assert "class NStepReplay(" in next(project.glob("runs/mine/Mine/**/script.py")).read_text()
     assert "4 saved steps: 0 evaluated, 4 to go" in output and "acted as the policy does" in output
     assert re.search(r"CartPole-v1 & \$\S+\$ & \$\S+\$", (project / "runs/mine/report/paper.tex").read_text())
     assert (project / "runs/mine/report/steps.pdf").read_bytes().startswith(b"%PDF")

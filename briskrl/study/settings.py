@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from ..runs import legacy
-from ..runs.interface import LESSER_SWITCHES, MODES
+from ..runs.switches import LESSER_SWITCHES, MODES
 
 _NOT_SETTINGS = {*MODES, *LESSER_SWITCHES, *legacy.RETIRED_FLAGS, "env_id", "seed", "device", "num_threads", "gpu"}
 _NOT_SETTINGS |= {"run_dir", "resume", "log_every", "save_every", "eval_every", "track", "exp_name", "format"}
-_NOT_SETTINGS |= {"observation_space", "action_space", "modules", "versions", "async_envs"}
+_NOT_SETTINGS |= {"observation_space", "action_space", "modules", "versions", "launches"}
 
 
 def settings(config: dict[str, Any]) -> dict[str, Any]:
     """Every flag that may change a result, a user's own included, as JSON would give it back."""
     names = [name for name in sorted(config) if name not in _NOT_SETTINGS and not name.startswith("wandb_")]
+    names = [name for name in names if name != "patched" or config[name]]
     return json.loads(json.dumps({name: config[name] for name in names}, default=str, skipkeys=True))
 
 
@@ -39,6 +40,10 @@ def fingerprint(*scripts: Path) -> str:
     """Comments and layout don't count."""
     trees = [_bare(script.read_bytes()) for script in scripts]
     return hashlib.sha256("".join(dict.fromkeys(trees)).encode()).hexdigest()[:7]
+
+
+def same_code(script: Path, source: bytes) -> bool:
+    return _bare(script.read_bytes()) == _bare(source)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import difflib
 import importlib
 import io
 import json
@@ -18,18 +19,20 @@ import tyro
 
 from ..common import arguments, loading
 from ..common.errors import USER_ERRORS, UserError
-from ..policy import evaluate
+from ..policy import evaluate, jobs
 from ..runs import legacy
-from . import report, study_file, sweep
+from . import atari, planning, report, study_file, sweep
 from .results import GREEDY, RETURN
 from .study_file import Env, Method, Study
 from .task import Task
 
 _OWNED = {"seed": "seeds", "env_id": "envs", "device": "--device", "run_dir": "--out", "track": "--track"}
+_METRICS = f"{RETURN} charts/episodic_length charts/success_rate charts/return_so_far charts/SPS {GREEDY}"
+_METRICS += " eval/return_std eval/episodic_return eval/success_rate eval/ever_success_rate"
 
 
 @dataclasses.dataclass
-class Options(sweep.Machine):
+class Options(planning.Machine):
     file: tyro.conf.Positional[Path]  # the study, in TOML
     out: Path | None = None  # runs/NAME by default, after the file; the report goes to OUT/report
     dry_run: bool = False  # check the file, and list the runs
@@ -80,7 +83,7 @@ def _axis(name: str, values: Any, place: str) -> str:
     return f"{name}=" + ", ".join(x if isinstance(x, str) else json.dumps(x, default=str) for x in values)
 
 
-def _tasks(study: Study, method: Method, env: Env, shared: sweep.Options, file: Path) -> list[Task]:
+def _tasks(study: Study, method: Method, env: Env, shared: planning.Options, file: Path) -> list[Task]:
     """A method's flags replace its env's, which replace the study's, which replace the tuned ones."""
     place = f"{file}, method {method.label!r}"
     beside = file.parent / method.script
@@ -102,7 +105,7 @@ def _tasks(study: Study, method: Method, env: Env, shared: sweep.Options, file: 
         label=method.label,
     )
     with _at(f"{place}, on {env.id!r}"):
-        return sweep.plan(options, arguments.spelled({name: _plain(value) for name, value in flags.items()}))
+        return planning.plan(options, arguments.spelled({name: _plain(value) for name, value in flags.items()}))
 
 
 def _require_env(env: Env, file: Path) -> None:
@@ -111,13 +114,14 @@ def _require_env(env: Env, file: Path) -> None:
         try:
             if module:
                 importlib.import_module(module)
-            if not name.startswith("ALE/") and "NoFrameskip" not in name:  # the Atari scripts import those late
-                gym.spec(name)
+            elif name not in gym.registry and atari.game(name):  # the Atari scripts import this late
+                importlib.import_module("ale_py")
+            gym.spec(name)
         except (ImportError, gym.error.Error) as error:
             raise UserError(str(error)) from error
 
 
-def plan(study: Study, shared: sweep.Options, file: Path) -> list[Task]:
+def plan(study: Study, shared: planning.Options, file: Path) -> list[Task]:
     ids = [env.id for env in study.envs]
     lists: dict[str, list] = {"envs": ids, "seeds": study.seeds, "labels": [method.label for method in study.methods]}
     for kind, names in lists.items():
@@ -132,30 +136,26 @@ def plan(study: Study, shared: sweep.Options, file: Path) -> list[Task]:
                 tasks += _tasks(study, method, env, shared, file)
     for env in study.envs:  # now that the scripts have registered theirs
         _require_env(env, file)
-    if len(tasks) > sweep.MOST_RUNS:
-        raise UserError(f"{file} has over {sweep.MOST_RUNS:,} runs. Split it.")
+    if len(tasks) > planning.MOST_RUNS:
+        raise UserError(f"{file} has over {planning.MOST_RUNS:,} runs. Split it.")
     return sorted(tasks, key=lambda task: study.seeds.index(int(task.folder.name.removeprefix("seed-"))))
 
 
-def _require_metric(metric: str, tasks: list[Task], place: str) -> None:
-    """A name that no script's text holds can't be logged. Those from an env's `info` are the env's to choose."""
-    sources = b"".join({task.source for task in tasks}).decode(errors="replace")
-    groups = {"eval", "charts", "losses", *re.findall(r"[\"'](\w+)/", sources)}
-    group, _, name = metric.partition("/")
-    if "info" in metric.split("/") or group.startswith("eval-"):
-        return
-    words = {*re.findall(r"\w+", sources), "ever_success_rate", "played"}
-    if group not in groups or not (name in words or re.fullmatch(r"qf\d+_(values|loss)", name)):
-        known = [GREEDY, RETURN, *re.findall(r"\"((?:eval|charts|losses)/\w+)\"", sources)]
-        raise UserError(
-            f"{place}: no script logs {metric}. {study_file.suggestion(metric, list(dict.fromkeys(known)))}"
-        )
+def _require_metric(metric: str, place: str) -> None:
+    """A script may log any name, so this refuses only what looks like a slip for one that all of them log."""
+    known = _METRICS.split()
+    close = difflib.get_close_matches(metric, known, 1, cutoff=0.9)
+    close += [name for name in known if name.endswith(f"/{metric}")]
+    if close and metric not in known:
+        raise UserError(f"{place}: no script logs {metric}. Did you mean {close[0]}?")
 
 
-def _report_options(study: Study, tasks: list[Task], out: Path, file: Path) -> report.Options:
+def _report_options(study: Study, tasks: list[Task], playing: evaluate.Options, file: Path) -> report.Options:
     settings = msgspec.structs.asdict(study.report)
-    settings["metric"] = settings["metric"] or (GREEDY if study.evaluate.episodes else RETURN)
-    _require_metric(settings["metric"], tasks, f"{file}, report, metric")
+    settings["metric"] = settings["metric"] or (
+        f"{jobs.prefix(playing)}/return_mean" if study.evaluate.episodes else RETURN
+    )
+    _require_metric(settings["metric"], f"{file}, report, metric")
     ids = [env.id for env in study.envs]
     for key, example in report.EXAMPLES.items():
         numbers = {env: str(value).strip("[]") for env, value in settings[key].items()}
@@ -165,7 +165,7 @@ def _report_options(study: Study, tasks: list[Task], out: Path, file: Path) -> r
     labels = [method.label for method in study.methods]
     if settings["against"] and not any(settings["against"].startswith(label) for label in labels):
         raise UserError(f"{file}, report, against is no label. {study_file.suggestion(settings['against'], labels)}")
-    options = report.Options(tuple(task.folder for task in tasks), out=out / "report", **settings)
+    options = report.Options(tuple(task.folder for task in tasks), out=playing.run / "report", **settings)
     with _at(f"{file}, report"):
         report.refuse_nonsense(options)
     return options
@@ -188,14 +188,14 @@ def main(options: Options) -> None:
     home = str(file.parent.resolve())  # where the study's own envs are
     sys.path.append(home)
     machine = {name: x for name, x in vars(options).items() if name not in ("file", "out", "dry_run")}
-    shared = sweep.Options((), seeds=tuple(study.seeds), out=out, **machine)
+    shared = planning.Options((), seeds=tuple(study.seeds), out=out, **machine)
     tasks = plan(study, shared, file)
-    reporting = _report_options(study, tasks, out, file)
     folders = [task.folder for task in tasks]
     playing = evaluate.Options(out, snapshots=True, track=options.track, **msgspec.structs.asdict(study.evaluate))
     playing.jobs = 0 if options.slurm else options.jobs
     with _at(f"{file}, evaluate"):
         evaluate.refuse_nonsense(playing, folders)
+    reporting = _report_options(study, tasks, playing, file)
     if options.dry_run:
         for task in tasks:
             print("finished" if task.finished else "to go   ", os.path.relpath(task.folder), *task.command[1:])

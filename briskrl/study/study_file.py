@@ -35,6 +35,7 @@ class Env(_Table):
 class Evaluation(_Table):
     episodes: int = 20  # 0 turns it off
     max_steps: int | None = None
+    epsilon: float = 0.0  # the chance of a random action
 
 
 class Report(_Table):

@@ -14,6 +14,7 @@ import filelock
 from ..common import files, processes
 from ..common.errors import UserError
 from ..runs import logs
+from . import settings
 
 
 def _tail(path: Path, start: int = 0) -> str:
@@ -23,11 +24,14 @@ def _tail(path: Path, start: int = 0) -> str:
     return ""
 
 
+def _holds(path: Path, source: bytes) -> bool:
+    return path.is_file() and path.read_bytes() == source
+
+
 @dataclasses.dataclass
 class Task:
     folder: Path
     command: list[str]
-
     variables: dict[str, str] = dataclasses.field(default_factory=dict)  # for its environment
     source: bytes = b""  # the script, as it was when the sweep began
     label: str | None = None
@@ -69,7 +73,14 @@ class Task:
             files.write(self.folder / logs.LABEL, self.label)
         if "--track" in self.command:
             files.write(self.folder / logs.TAGS, self.variables["WANDB_TAGS"])
-        command = [sys.executable, *self.command, f"--run-dir={self.folder}", "--resume", "--device", device]
+        script, *flags = self.command
+        variables = self.variables | variables
+        if self.source and not _holds(Path(script), self.source):  # it was edited since the sweep began
+            variables["PYTHONPATH"] = os.pathsep.join([os.path.dirname(script), variables["PYTHONPATH"]])
+            script = str(self.folder / "as-planned" / os.path.basename(script))
+            with files.whole(Path(script)) as draft:
+                draft.write_bytes(self.source)
+        command = [sys.executable, script, *flags, f"--run-dir={self.folder}", "--resume", "--device", device]
         with open(self.log, "a") as log:
             self.log_start = log.tell()
             return subprocess.Popen(
@@ -77,14 +88,14 @@ class Task:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=os.environ | self.variables | variables,
+                env=os.environ | variables,
                 start_new_session=start_new_session,
                 preexec_fn=processes.end_with_parent if os.name == "posix" else None,
             )
 
     def record(self, exit_code: int) -> None:
         script = self.folder / "script.py"
-        if exit_code == 0 and self.source and script.exists() and script.read_bytes() != self.source:
+        if exit_code == 0 and self.source and script.exists() and not settings.same_code(script, self.source):
             with open(self.log, "a") as log:
                 print("The script changed during the sweep, so this run isn't one of its seeds.", file=log)
         elif exit_code == 0:

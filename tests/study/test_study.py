@@ -161,3 +161,15 @@ def test_a_seed_is_added_to_a_study_of_an_earlier_release(release, study):
     study(text.replace("SCRIPT", f"{folder}/script.py").replace("[1]", "[1, 2]"))
     (row,) = json.loads(Path("runs/paper/report/summary.json").read_text())["rows"]
     assert (row["setting"], row["seeds"], row["mean"]) == ("DQN", 2, 3)
+
+
+def test_a_study_evaluates_and_reports_at_its_epsilon(study):
+    study("""
+        seeds = [1]
+        mode = "eager"
+        envs = ["toys:Counter-v0"]
+        methods = [{ label = "DQN", script = "dqn", flags = { total_timesteps = 30, learning_starts = 20 } }]
+        evaluate = { episodes = 2, epsilon = 0.05 }
+    """)
+    (run,) = json.loads(Path("runs/paper/report/summary.json").read_text())["runs"]
+    assert (run["metric"], run["final"]) == ("eval-epsilon=0.05/return_mean", 3)

@@ -58,7 +58,7 @@ def test_other_code_or_flags_never_pass_for_finished(tmp_path, capsys):
     assert "1 finished, 0 to go" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="learning_rate 0.01, and this sweep 0.00025"):
         sweep(script, *flags)
-    edited(name, tmp_path, ("loss = (q - target)", "loss = -(q - target)"))
+    edited(name, tmp_path, ("loss = losses", "loss = -losses"))
     with pytest.raises(SystemExit, match="another version"):
         sweep(script, *flags, "--learning-rate=0.01")
     assert contents(folder) | {"finished": ""} == before | {"finished": ""}
@@ -139,7 +139,7 @@ def test_tuned_flags_reach_the_script(algorithm, capsys):
 
 def test_tuned_lists_its_tasks_and_yields_to_flags_and_a_grid(capsys):
     cli.main(["tuned"])
-    assert [len(line.split()) - 1 for line in capsys.readouterr().out.splitlines()] == [8, 4, 9, 9, 4, 2]
+    assert [len(line.split()) - 1 for line in capsys.readouterr().out.splitlines()] == [8, 4, 9, 9, 28, 2]
     with pytest.raises(SystemExit, match="Choose from CartPole-v1"):
         cli.main(["tuned", "dqn", "Pong"])
     (args,) = planned("--scripts=ppo", "--tuned", "--grid", "gamma=0.5", "--", "--num-envs=2").values()
