@@ -11,10 +11,11 @@ USAGE = f"""{command.USAGE}
   solve             seconds from launch to a solved task, beside Stable-Baselines3 and SBX
   start SCRIPTS...  seconds from launch to exit of a very short compiled run
   micro             where a step's time goes
+  pixels            on Pong, our own Python in a step, and Rainbow's update beside DQN's
   predict           microseconds for a loaded policy to act, beside Stable-Baselines3
   versions          train and check every script on the oldest and the newest libraries
   gpu               the GPU tests and the GPU table"""
-_NAMES = ("ablate", "peers", "chart", "solve", "start", "micro", "predict", "versions", "gpu")
+_NAMES = ("ablate", "peers", "chart", "solve", "start", "micro", "pixels", "predict", "versions", "gpu")
 BENCHMARKS = {name: f"bench.{name}" for name in _NAMES}
 
 

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import tyro
 
-from briskrl.common import arguments, extras, loading, output
+from briskrl.common import arguments, extras, loading, records, tables
 from briskrl.common.errors import UserError
 from briskrl.runs.interface import describe
 
@@ -31,7 +31,7 @@ class Options:
     out: Path = Path("results/ablate.json")  # the chart goes beside it
 
 
-def measure(script: str, options: Options, flags: list[str], group: str) -> list[output.Row]:
+def measure(script: str, options: Options, flags: list[str], group: str) -> list[tables.Row]:
     module = loading.load(script)
     best = "compile+cudagraphs" if options.device.startswith("cuda") else "compile"
     flags = [*flags, "--device", options.device]
@@ -72,12 +72,12 @@ def main(options: Options, flags: list[str]) -> None:
         rows += measure(script, options, flags, group)
         write(rows, options)
     timing = [key for key in rows[-1] if key.startswith(("cold", "warm"))]
-    print(output.table([{k: v for k, v in row.items() if k not in timing} for row in rows]), end="\n\n")
-    print(output.table([{k: row[k] for k in ("script", *timing)} for row in rows if timing[0] in row]))
+    print(tables.table([{k: v for k, v in row.items() if k not in timing} for row in rows]), end="\n\n")
+    print(tables.table([{k: row[k] for k in ("script", *timing)} for row in rows if timing[0] in row]))
 
 
-def write(rows: list[output.Row], options: Options) -> None:
-    output.write_json(options.out, options.device, rows=rows)
+def write(rows: list[tables.Row], options: Options) -> None:
+    records.write_json(options.out, options.device, rows=rows)
     try:
         extras.need("The chart", "matplotlib")
     except UserError as error:
@@ -85,4 +85,4 @@ def write(rows: list[output.Row], options: Options) -> None:
     from . import charts
 
     peers = json.loads(options.peers.read_bytes())["rows"] if options.peers else []
-    charts.ablation(rows, peers, output.machine(options.device), options.out.with_suffix(".png"))
+    charts.ablation(rows, peers, records.machine(options.device), options.out.with_suffix(".png"))

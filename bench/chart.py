@@ -18,6 +18,15 @@ _BARS = {
 }
 
 
+_TASKS = {"cheetah": "HalfCheetah", "cartpole": "CartPole", "pendulum": "Pendulum", "pong": "Pong"}
+
+
+def _title(case: str) -> str:
+    """SAC on HalfCheetah for sac-cheetah."""
+    algorithm, _, task = case.partition("-")
+    return f"{algorithm.upper()} on {_TASKS[task]}" if task in _TASKS else case
+
+
 @dataclasses.dataclass
 class Options:
     peers: tyro.conf.Positional[Path]  # the chart goes beside it
@@ -35,7 +44,7 @@ def main(options: Options) -> None:
     for case, axis in zip(cases, axes):
         bars = axis.barh(labels, [case.get(key, 0) for key in keys], color=colours)
         axis.bar_label(bars, [f"{case[key]:,.0f}" if key in case else "" for key in keys], padding=3)
-        axis.set(title=case["case"], xticks=[], xmargin=0.45)
+        axis.set(title=_title(case["case"]), xticks=[], xmargin=0.45)
         axis.tick_params(labelleft=axis is axes[0], left=False)
         axis.spines["bottom"].set_visible(False)
         axis.invert_yaxis()

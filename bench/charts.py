@@ -4,8 +4,8 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from briskrl.common.output import Row
 from briskrl.common.plots import panels, save
+from briskrl.common.tables import Row
 
 _RIVALS = {"sb3": ("Stable-Baselines3", "0.75"), "sbx": ("SBX", "0.5"), "rltools": ("RLtools", "#E69F00")}
 

@@ -94,6 +94,6 @@ if __name__ == "__main__":
         if job["algo"].endswith("_vector"):
             vector_peers.run(timer.tick, job["peer"], settings)
         else:
-            peer_models.run_peer(lambda env: Clocked(env, timer), job["peer"], job["algo"], settings)
+            peer_models.run_peer(lambda env: Clocked(env, timer), job["peer"], job["algo"], settings, timer.tick)
     else:
         run_script(timer, **job)

@@ -1,4 +1,4 @@
-"""The GPU tests, then the GPU speed table. Needs the dev and peers extras."""
+"""The GPU tests, then the GPU speed table. Needs the dev, peers and playground-cuda extras."""
 
 import dataclasses
 import subprocess
@@ -11,6 +11,7 @@ from . import peers
 
 CASES: tuple[str, ...] = ("sac-cheetah", "td3-cheetah", "dqn-cartpole", "ppo-cartpole", "ppo-cheetah")
 CASES += ("ppo-vector", "ppo-vector-plain", "sac-vector", "ppo-large", "ppo-robot", "sac-large")
+CASES += ("ppo-pong", "dqn-pong", "ppo-pong-64", "dqn-pong-8", "playground-large")
 
 
 @dataclasses.dataclass

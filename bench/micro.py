@@ -15,8 +15,8 @@ from typing import Any, Literal
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from briskrl.common import arguments, extras, loading, output
-from briskrl.common.output import Row
+from briskrl.common import arguments, extras, loading, records, tables
+from briskrl.common.tables import Row
 
 from . import clock, race
 
@@ -151,5 +151,5 @@ def main(options: Options) -> None:
     results = {}
     for part in options.parts:
         results[part] = globals()[part](options.device)
-        print(f"\n{globals()[part].__doc__}\n{output.table(results[part])}", flush=True)
-    output.write_json(options.out, options.device, **results)
+        print(f"\n{globals()[part].__doc__}\n{tables.table(results[part])}", flush=True)
+    records.write_json(options.out, options.device, **results)

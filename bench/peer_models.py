@@ -35,6 +35,8 @@ def settings(algo: str, args: Any, env: Any) -> dict[str, Any]:
     if algo.startswith("dqn"):
         common |= {"exploration_initial_eps": args.start_e, "exploration_final_eps": args.end_e}
         common["exploration_fraction"] = args.exploration_fraction
+        if getattr(args, "num_envs", 1) > 1:  # its train_freq counts steps of all the envs
+            common |= {"train_freq": 1, "gradient_steps": args.gradient_steps * args.num_envs // args.train_frequency}
         return common | {"target_update_interval": args.target_network_frequency, "learning_rate": args.learning_rate}
     return common
 
@@ -83,8 +85,16 @@ def _run_rltools(wrap: Callable[[gym.Env], gym.Env], algo: str, args: Any) -> No
         pass
 
 
-def run_peer(wrap: Callable[[gym.Env], gym.Env], peer: str, algo: str, args: Any, **more: Any) -> None:
-    """Train for args.total_timesteps. `more` goes to the model."""
+def _ticking(envs: Any, tick: Any) -> Any:
+    send = envs.step_async
+    envs.step_async = lambda actions: tick(envs.num_envs) or send(actions)
+    return envs
+
+
+def run_peer(
+    wrap: Callable[[gym.Env], gym.Env], peer: str, algo: str, args: Any, tick: Any = None, **more: Any
+) -> None:
+    """Train for args.total_timesteps. `tick` hears of steps in subprocesses, and `more` goes to the model."""
     if peer == "rltools":
         return _run_rltools(wrap, algo, args)
     os.environ["JAX_PLATFORMS"] = args.device.split(":")[0]
@@ -95,11 +105,15 @@ def run_peer(wrap: Callable[[gym.Env], gym.Env], peer: str, algo: str, args: Any
     def make() -> gym.Env:
         if "atari" in algo:
             env = gym.make(f"ale_py:{args.env_id}", frameskip=1, repeat_action_probability=0.0)
-            return wrap(atari_wrappers.AtariWrapper(monitor.Monitor(env)))
-        return wrap(monitor.Monitor(gym.make(args.env_id)))
+            return atari_wrappers.AtariWrapper(monitor.Monitor(env))
+        return monitor.Monitor(gym.make(args.env_id))
 
     torch.set_num_threads(args.num_threads)
-    env: Any = vec_env.DummyVecEnv([make] * getattr(args, "num_envs", 1))
+    count = getattr(args, "num_envs", 1)
+    if getattr(args, "subprocesses", False):  # where `wrap` can't see the envs
+        env: Any = _ticking(vec_env.SubprocVecEnv([make] * count), tick)
+    else:
+        env = vec_env.DummyVecEnv([lambda: wrap(make())] * count)
     if "atari" in algo:
         env = vec_env.VecFrameStack(env, 4)
     if getattr(args, "norm_obs", False):

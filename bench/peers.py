@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from briskrl.common import arguments, extras, loading, output
+from briskrl.common import arguments, extras, loading, records, tables
 from briskrl.common.errors import UserError
 from briskrl.runs.interface import describe
 
@@ -26,6 +26,8 @@ CASES = {
     "ppo-cheetah": Case("ppo", "--env-id HalfCheetah-v5"),
     "ppo-pong": Case("ppo_atari", ""),
     "dqn-pong": Case("dqn_atari", "--buffer-size 20000"),
+    "ppo-pong-64": Case("ppo_atari", "--num-envs 64"),
+    "dqn-pong-8": Case("dqn_atari", "--buffer-size 20000 --num-envs 8"),
     "ppo-lstm": Case("ppo_lstm", "--env-id CartPole-v1"),
 }
 _RLTOOLS_CASES = ("sac-cheetah", "td3-cheetah", "sac-pendulum", "ppo-cheetah")  # it has no discrete actions
@@ -36,7 +38,7 @@ WORK += ["num_envs", "num_steps", "num_minibatches", "update_epochs"]  # what de
 
 @dataclasses.dataclass
 class Options:
-    cases: tuple[str, ...] = (*CASES, *vector.CASES)
+    cases: tuple[str, ...] = (*CASES, *[name for name in vector.CASES if name != "playground-large"])
     cores: int = 1  # cores that every contestant is pinned to, and its thread count; 0 is one thread, unpinned
     baseline: bool = True  # time our --baseline too
     rounds: int = 9  # timed windows per contestant
@@ -49,12 +51,12 @@ class Options:
     rltools: bool = False  # time RLtools too, in the cases that it can run
 
 
-def entries(name: str, options: Options) -> dict[str, output.Row]:
+def entries(name: str, options: Options) -> dict[str, tables.Row]:
     """The job of each of a case's contestants."""
     if name in vector.CASES:
         return vector.entries(name, options)
 
-    def job(script: str, *switches: str) -> output.Row:
+    def job(script: str, *switches: str) -> tables.Row:
         machine = arguments.flags_for(loading.load(script), device=options.device, num_threads=options.cores or 1)
         return race.script_job(script, *case.flags.split(), *machine, *switches)
 
@@ -62,12 +64,17 @@ def entries(name: str, options: Options) -> dict[str, output.Row]:
     config = dataclasses.asdict(arguments.parse(module, clock.steady_flags(module) + job(case.algo)["flags"]))
     peers = ("sb3", "sbx") if core else ("sb3",)
     rivals = [*peers, "rltools"] if options.rltools and name in _RLTOOLS_CASES else peers
-    jobs: dict[str, output.Row] = {peer: {"peer": peer, "algo": case.algo, "config": config} for peer in rivals}
+    jobs: dict[str, tables.Row] = {peer: {"peer": peer, "algo": case.algo, "config": config} for peer in rivals}
+    if name in ("ppo-pong-64", "dqn-pong-8"):
+        jobs["sb3"]["config"] = config | {"subprocesses": True}
+    if "pong" in name and options.device != "cpu":  # where the peer's convolutions are TF32
+        jobs["ours, tf32"] = job(case.algo, *race.fastest(options.device), "--tf32")
     ours = {"ours": case.algo}
     ours |= {script: script for script in options.scripts if describe(loading.load(script)).algorithm == case.algo}
     if options.baseline:
         jobs["baseline"] = job(case.algo, "--baseline")
-    jobs |= dict(race.mode_job(case.algo, mode, *job(case.algo)["flags"]) for mode in options.modes)
+    modes = [mode for mode in options.modes if mode != "cpu" or core]  # a round of the others takes a CPU minutes
+    jobs |= dict(race.mode_job(case.algo, mode, *job(case.algo)["flags"]) for mode in modes)
     for key, script in ours.items():
         jobs[key] = job(script, *race.fastest(options.device))
         require_equal_settings(script, jobs[key]["flags"], config)
@@ -76,12 +83,12 @@ def entries(name: str, options: Options) -> dict[str, output.Row]:
     return jobs
 
 
-def result(name: str, field: dict[str, race.Contestant], options: Options) -> output.Row:
+def result(name: str, field: dict[str, race.Contestant], options: Options) -> tables.Row:
     if name in vector.CASES:
         return vector.result(name, field)
     best = max((field[peer] for peer in ("sb3", "sbx") if peer in field), key=lambda contestant: contestant.sps)
     ours = [key for key in ("ours", *options.scripts) if key in field]
-    row: output.Row = {"case": name} | {key: contestant.sps for key, contestant in field.items()}
+    row: tables.Row = {"case": name} | {key: contestant.sps for key, contestant in field.items()}
     row |= {f"{key}/best peer": field[key].over(best) for key in ours}
     if "rltools" in field:
         row |= {f"{key}/rltools": field[key].over(field["rltools"]) for key in ours}
@@ -95,7 +102,7 @@ def result(name: str, field: dict[str, race.Contestant], options: Options) -> ou
     return row | {"_rates": {key: contestant.rates for key, contestant in field.items()}}
 
 
-def measure(names: Sequence[str], options: Options) -> list[output.Row]:
+def measure(names: Sequence[str], options: Options) -> list[tables.Row]:
     """These cases, in one race."""
     cases = {name: entries(name, options) for name in names}
     jobs = {f"{name}: {key}": job for name in names for key, job in cases[name].items()}
@@ -103,13 +110,13 @@ def measure(names: Sequence[str], options: Options) -> list[output.Row]:
     return [result(name, {key: field[f"{name}: {key}"] for key in cases[name]}, options) for name in names]
 
 
-def _print_tables(rows: list[output.Row]) -> None:
+def _print_tables(rows: list[tables.Row]) -> None:
     """A column for each case."""
 
-    def show(title: str, cases: list[output.Row]) -> None:
+    def show(title: str, cases: list[tables.Row]) -> None:
         names = dict.fromkeys(name for case in cases for name in case)
         lines = [{title: name} | {row["case"]: case.get(name) for row, case in zip(rows, cases)} for name in names]
-        print(output.table(lines), end="\n\n")
+        print(tables.table(lines), end="\n\n")
 
     print("`best peer` is the fastest peer but RLtools.")
     show("steps a second", [{name: row[name] for name in row["_rates"]} for row in rows])
@@ -119,7 +126,7 @@ def _print_tables(rows: list[output.Row]) -> None:
             show(title, [dict(zip(row["_rates"], row.get(title, "").split(" / "))) for row in rows])
 
 
-def require_equal_settings(script: str, flags: list[str], config: output.Row) -> None:
+def require_equal_settings(script: str, flags: list[str], config: tables.Row) -> None:
     module = loading.load(script)
     own = vars(arguments.parse(module, clock.steady_flags(module) + flags))
     for name in WORK:
@@ -147,5 +154,5 @@ def main(options: Options) -> None:
     rows = []
     for names in [options.cases] if options.together else zip(options.cases):
         rows += measure(names, options)
-        output.write_json(options.out, options.device, cores=options.cores, rows=rows)  # a later case may fail
+        records.write_json(options.out, options.device, cores=options.cores, rows=rows)  # a later case may fail
     _print_tables(rows)

@@ -8,7 +8,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 
-from briskrl.common import extras, loading, output
+from briskrl.common import extras, loading, records, tables
 from briskrl.policy.policy import Policy
 
 from . import micro, race
@@ -34,11 +34,11 @@ def main(options: Options) -> None:
     env = gym.make(options.env_id)
     peer = SAC("MlpPolicy", env, buffer_size=1, device="cpu")
 
-    def measure(size: int) -> output.Row:
+    def measure(size: int) -> tables.Row:
         obs = np.array([env.reset(seed=i)[0] for i in range(size)]) if size > 1 else env.reset(seed=0)[0]
         ways = {"sb3": lambda: peer.predict(obs, deterministic=True), "ours": lambda: policy(obs)}
         times = micro.microseconds(ways, "cpu", options.rounds)
         return {"observations": size} | times | {"ours/sb3": times["ours"] / times["sb3"]}
 
     rows = [measure(size) for size in options.batches]
-    output.write_json(options.out, "cpu", output.table(rows), rows=rows)
+    records.write_json(options.out, "cpu", tables.table(rows), rows=rows)

@@ -12,7 +12,7 @@ from typing import Any
 
 from briskrl.common import arguments, loading
 from briskrl.common.errors import UserError
-from briskrl.common.output import Row
+from briskrl.common.tables import Row
 
 
 class Contestant:

@@ -14,9 +14,9 @@ import time
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from briskrl.common import arguments, extras, loading, output
+from briskrl.common import arguments, extras, loading, records, tables
 from briskrl.common.errors import UserError
-from briskrl.common.output import Row
+from briskrl.common.tables import Row
 
 from . import race
 
@@ -107,6 +107,6 @@ def main(options: Options) -> None:
     rows = []
     for name in options.cases:
         rows += measure(name, options)
-        output.write_json(options.out, "cpu", rows=rows)  # a later case may fail
+        records.write_json(options.out, "cpu", rows=rows)  # a later case may fail
     print("The median, then each seed.")
-    print(output.table(rows))
+    print(tables.table(rows))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import tyro
 
-from briskrl.common import arguments, loading, output
+from briskrl.common import arguments, loading, records, tables
 from briskrl.common.errors import UserError
 
 from . import race
@@ -44,5 +44,5 @@ def main(options: Options, flags: list[str]) -> None:
             for column, edit in {"cold s": [], "warm s": [], "edited s": ["--hidden-sizes", "72", "72"]}.items():
                 times[script][column].append(seconds(script, cache, *flags, *edit))
     rows = [{"script": script} | {k: statistics.median(x) for k, x in row.items()} for script, row in times.items()]
-    print(output.table(rows))
-    output.write_json(options.out, "cpu", rows=rows)
+    print(tables.table(rows))
+    records.write_json(options.out, "cpu", rows=rows)

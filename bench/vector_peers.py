@@ -18,6 +18,10 @@ def run(tick: Tick, peer: str, args: Any) -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     if peer == "jax":
         return _run_jax(tick, args)
+    if peer in ("brax", "physics alone"):
+        from . import playground_peers
+
+        return (playground_peers.run_brax if peer == "brax" else playground_peers.run_physics)(tick, args)
     import torch
 
     torch.set_num_threads(args.num_threads)

@@ -15,7 +15,7 @@ import venv
 from pathlib import Path
 from typing import Literal
 
-from briskrl.common import arguments, loading, output
+from briskrl.common import arguments, loading, records, tables
 from briskrl.common.errors import UserError
 from briskrl.runs.interface import describe
 
@@ -78,13 +78,23 @@ def _small_flags(script: str) -> list[str]:
     return flags + arguments.flags_for(module, num_steps=16, buffer_size=1000, eval_episodes=1)
 
 
-def trial(python: Path, script: str) -> output.Row:
+def trial(python: Path, script: str) -> tables.Row:
     """`check` in both graph modes, then a compiled run from the script's own command line."""
     flags = _small_flags(script)
     short = arguments.flags_for(loading.load(script), total_timesteps=200, learning_starts=100)
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "check.json")
-        check = ["-m", "bench", "check", script, "--modes", "compile", "cudagraphs", "--updates=16", f"--out={report}"]
+        check = [
+            "-m",
+            "briskrl",
+            "check",
+            script,
+            "--modes",
+            "compile",
+            "cudagraphs",
+            "--updates=16",
+            f"--out={report}",
+        ]
         checked = _run(python, *check, "--", *flags)
         if not checked:  # "right, but in 3 graphs" passes `check`, and not this
             checked = "; ".join({row["result"] for row in json.loads(report.read_text())["rows"]})
@@ -110,7 +120,7 @@ def main(options: Options) -> None:
         for path in paths:
             rows.append({"libraries": libraries} | trial(python, str(path)))
             print(*rows[-1].values(), flush=True)
-    print(output.table(rows), *notes, sep="\n")
-    output.write_json(options.out / "versions.json", "cpu", rows=rows, notes=notes)
+    print(tables.table(rows), *notes, sep="\n")
+    records.write_json(options.out / "versions.json", "cpu", rows=rows, notes=notes)
     if any(row["check"] != "ok" or row["train"] != "ok" for row in rows):
         sys.exit("Some scripts failed.")
