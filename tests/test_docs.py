@@ -120,7 +120,7 @@ def test_a_copy_goes_from_check_to_export(source):
     ("pages", "shown"),
     [
         ("usage studies policies", "(?s)With entropy.*sampled return"),
-        ("recipes vector variants editing", "Looked at the first"),
+        ("recipes vector atari memory editing", "Looked at the first"),
     ],
 )
 def test_the_pages_run(pages, shown):
