@@ -612,7 +612,8 @@ class CudaGraph:
         if self.misses > 8:
             inputs = zip(self.names, addresses, self.addresses)
             moved = [source.name for source, now, before in inputs if now != before]
-            name = re.sub(r"L\['(\w+)'\]", r"\1", ", ".join(moved[:3]))  # L['self'].top is self.top
+            name = re.sub(r"L\['(\w+)'\]", r"\1", ", ".join(moved[:3]))  # L['self'] is self
+            name = re.sub(r"\._\w+\['(\w+)'\]", r".\1", name)  # ._buffers['top'] is .top
             raise UserError(f"{name} is a new tensor at every call of a graph. Make it once, and copy_() into it.")
         self.addresses = addresses
 
