@@ -49,7 +49,7 @@ class Logged(gym.wrappers.RecordEpisodeStatistics):
 
 
 class Agent:
-    """What dqn_fast.py's `play` needs of an agent."""
+    """What dqn_fast.py's `play_episode` needs of an agent."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -79,7 +79,9 @@ def train(args: Any, squared_loss: bool = False) -> None:
     model = DQN("MlpPolicy", env, seed=args.seed, device=args.device, **settings)
     with mock.patch.object(F, "smooth_l1_loss", F.mse_loss if squared_loss else F.smooth_l1_loss):  # SB3 has no option
         model.learn(args.total_timesteps)
-    returns = [row["charts/episodic_return"] for row in dqn.play(Agent(model), args, env)]
+    with dqn.Episodes(dqn.make_env(args)) as fresh, torch.no_grad():
+        rows = [dqn.play_episode(Agent(model), args, fresh, 1_000_000 + i) for i in range(args.eval_episodes)]
+    returns = [row["charts/episodic_return"] for row in rows]
     env.log({"eval/return_mean": float(np.mean(returns))} if returns else {})
     (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in env.rows))
 
