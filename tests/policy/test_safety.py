@@ -115,7 +115,7 @@ def test_a_transform_under_a_time_limit_is_inside_the_policy(tmp_path):
 def test_export_refuses_a_wrapper_that_it_cannot_hold(tmp_path):
     wrapper = "gym.wrappers.FilterObservation(env, ['a'])"
     train(wrapped("td3", tmp_path, wrapper), "run", *toy("td3"), *on("toys:Keyed-v0"))
-    with pytest.raises(SystemExit, match="^error: make_env changes the observations"):
+    with pytest.raises(SystemExit, match="^error: make_env changes observations"):
         cli.main(["export", "run"])
 
 

@@ -75,7 +75,8 @@ def test_stored_runs_are_reported():
 
 @pytest.mark.parametrize("name", [name for name in RESUMABLE if (STORED / name / "script.py").exists()])
 def test_its_own_script_resumes_it_and_today_s_says_so(name, monkeypatch):
-    monkeypatch.setitem(sys.modules, "bench.envs", simulators)  # where some of their env ids point
+    for module in ("bench.envs", "briskrl.bench.envs"):  # where some of their env ids point
+        monkeypatch.setitem(sys.modules, module, simulators)
     before = contents(stored(name))
     if name not in FORMAT_3:
         message = refusal(legacy.algorithm(logs.read_config(Path("old"))), "--resume", folder="old")
