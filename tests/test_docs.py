@@ -109,9 +109,9 @@ def test_a_copy_goes_from_check_to_export(source):
     assert (project / "runs/mine/report/steps.pdf").read_bytes().startswith(b"%PDF")
     assert re.search(r"^action [01]$", output, re.M)
     shutil.copytree(ROOT / "tests/stored/4-vector/ppo_atari_fast", "old")  # whose env is bench.envs:Catch-v0
-    resume = "briskrl convert old new; python new/script.py --run-dir=new --resume --total-timesteps=72"
+    resume = "briskrl convert old new; python new/script.py --run-dir=new --resume --total-timesteps=80"
     subprocess.run(["bash", "-ec", resume], env=env, check=True)
-    assert checkpoint("new")["global_step"] == 72
+    assert checkpoint("new")["global_step"] == 80
     assert subprocess.run(["python", "-c", "import bench"], env=env, capture_output=True).returncode == 1
     assert {*os.listdir(project)} == {"my_dqn.py", "mine.toml", "results", "runs", "policy.onnx"}
 
