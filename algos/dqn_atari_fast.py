@@ -176,11 +176,12 @@ class Replay:
         self.host = torch.empty(self.capacity, 1 + sum(self.widths), dtype=torch.float64)
         self.table = self.host.numpy()  # the same memory, which NumPy writes sooner
         self.rows = self.host.to(args.device)  # on a CPU, the same tensor as host
-        self.span = torch.tensor([0, 0], device=args.device)  # the oldest transition, and how many there are
+        self.host_span = torch.tensor([0, 0])  # the oldest transition, and how many there are
+        self.span = self.host_span.to(args.device)
 
     def add(self, obs: np.ndarray, action: Any, reward: Any, next_obs: np.ndarray, terminated: Any) -> None:
         """Store a step of every env, [N, ...] each."""
-        if not np.array_equal(next_obs[:, : -self.channels], obs[:, self.channels :]):
+        if not np.array_equal(next_obs[0, : -self.channels], obs[0, self.channels :]):
             raise UserError("The replay needs next_obs to be obs, one frame on. For more steps, use the recipe n-step.")
         if obs is not self.last_obs:  # some env has begun an episode
             for env in range(self.num_envs):
@@ -226,8 +227,9 @@ class Replay:
 
     def flush(self) -> None:
         """Let `draw` see all that has been added."""
-        span = torch.tensor([self.oldest, self.count - self.oldest])
-        self.span.copy_(span, non_blocking=self.rows.is_cuda)
+        self.host_span.numpy()[:] = self.oldest, self.count - self.oldest
+        if self.span is not self.host_span:
+            self.span.copy_(self.host_span, non_blocking=self.span.is_cuda)
 
     def draw(self, batch_size: int) -> Tensor:
         """The indices of random rows, [B]."""
@@ -370,7 +372,7 @@ def train(args: Args) -> Agent:
 TOOLS = {  # what check, load and the other tools can't work out
     "algorithm": "dqn_atari",
     "switches": "compile cudagraphs async_envs lerp channels_last onednn fuse_thin transposed",
-    "scratch": "stats replay.rows replay.host replay.table replay.frames replay.span replay.last_obs",
+    "scratch": "stats replay.rows replay.host replay.table replay.frames replay.(host_)?span replay.last_obs",
     "epsilon": lambda args: args.end_e,
     "q_values": lambda agent, obs: agent.q(obs),
 }
