@@ -92,6 +92,7 @@ def test_a_lab_s_env_goes_from_training_through_a_kill_to_export(name, tmp_path)
     often = rewritten(name, tmp_path, saving_often(1))
     flags = ["--env-id=batched:Robots-v0", "--actor-obs=policy", "--num-envs=32", "--hidden-sizes=16", "--track"]
     flags += ["--run-dir=run", "--log-every=256", "--save-every=5120", "--total-timesteps=1e9", "--compile"]
+    flags += ["--gamma=0.5"]  # values near -350 would swamp so small a critic
     with subprocess.Popen(command(often, *flags)) as process:
         try:
             wait_for(lambda: Path("run/config.json").exists() and checkpoint("run")["global_step"] > 60_000, 300)
