@@ -244,9 +244,11 @@ class Replay:
         last = rows[:, :1].long()
         numbers = last + torch.arange(-self.stack, 1, device=index.device)  # of the frames, [B, K + 1]
         env = index[:, None] % self.num_envs
-        frames = self.frames[self.place(numbers, env)].flatten(1, 2)  # [B, (K + 1) * C, H, W]
+        frames = self.frames[self.place(numbers, env)]  # [B, K + 1, C, H, W]
+        obs = frames[:, :-1].flatten(1, 2)  # flattening before the slice compiles to a much slower kernel
+        next_obs = frames[:, 1:].flatten(1, 2)
         action, reward, terminated = rows[:, 1:].float().split(self.widths, dim=1)
-        return frames[:, : -self.channels], action, reward, frames[:, self.channels :], terminated
+        return obs, action, reward, next_obs, terminated
 
     def sample(self, batch_size: int) -> tuple[Tensor, ...]:
         return self.get(self.draw(batch_size))
